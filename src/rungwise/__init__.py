@@ -1,0 +1,1 @@
+"""The recipe for a language-model pre-training run, with its uncertainty."""

@@ -1,0 +1,1 @@
+"""Types, counting, schedules and transfer rules: plain arithmetic that every layer shares."""

@@ -1,0 +1,21 @@
+"""The failures that reach a user as one message."""
+
+from importlib.util import find_spec
+
+
+class InputError(ValueError):
+    """Bad input, or a question that the data cannot answer: the place, the value, the remedy."""
+
+
+class RunError(RuntimeError):
+    """A training run failed for a reason that says nothing about its recipe."""
+
+
+def require_train_extra(*modules: str) -> None:
+    """Name the extra to install, before an import fails deep inside a command."""
+    for module in modules:
+        if find_spec(module) is None:
+            raise InputError(
+                f"This needs {module}, which comes with the [train] extra. "
+                'In the rungwise checkout, run: pip install ".[train]"'
+            )

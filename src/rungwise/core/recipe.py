@@ -1,0 +1,65 @@
+"""Every setting of one training run."""
+
+from typing import Literal, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
+
+from rungwise.core.counts import Count
+from rungwise.core.parametrization import Parametrization
+from rungwise.core.records import Record
+from rungwise.core.schedules import Schedule, lr_factor
+
+
+class Recipe(Record):
+    """Under muP, `lr`, `weight_decay`, `epsilon` and `init_std` are those of the base shape."""
+
+    optimizer: Literal["adamw"] = "adamw"
+    parametrization: Parametrization = Parametrization()
+    lr: PositiveFloat  # peak
+    batch_tokens: Count
+    steps: Count
+    weight_decay: NonNegativeFloat = 0.1  # PyTorch's: weights shrink by lr * decay per step
+    beta1: float = Field(default=0.9, ge=0, lt=1)
+    beta2: float = Field(default=0.95, ge=0, lt=1)
+    epsilon: PositiveFloat = 1e-8
+    clip_norm: NonNegativeFloat = 1.0  # 0 turns clipping off
+    z_loss: NonNegativeFloat = 0.0
+    init_std: PositiveFloat | None = None  # None leaves initialization to the trainer
+    schedule: Schedule = Schedule()
+
+    @model_validator(mode="after")
+    def _phases_fit(self) -> Self:
+        warmup, decay = self.schedule.warmup_steps, self.schedule.decay_steps
+        if warmup + decay > self.steps:
+            raise ValueError(
+                f"{warmup} warm-up and {decay} decay steps do not fit in {self.steps} steps. "
+                "Shorten them or lengthen the run."
+            )
+        return self
+
+    def lr_factor_at(self, step: int) -> float:
+        return lr_factor(self.schedule, step, self.steps)
+
+    def batch_tokens_at(self, step: int) -> int:
+        return self.batch_tokens
+
+    def tokens_before(self, step: int) -> int:
+        return step * self.batch_tokens
+
+    @property
+    def tokens(self) -> int:
+        return self.tokens_before(self.steps)
+
+
+def adamw_timescale(*, lr: float, weight_decay: float, steps: float) -> float:
+    """The share of the run that the weights remember."""
+    return 1 / (lr * weight_decay * steps)
+
+
+def weight_decay_for(*, timescale: float, lr: float, steps: float) -> float:
+    """AdamW decay whose memory spans `timescale` of the run, in PyTorch's convention.
+
+    >>> weight_decay_for(timescale=0.25, lr=0.002, steps=20_000)
+    0.1
+    """
+    return 1 / (timescale * lr * steps)

@@ -1,0 +1,1 @@
+"""A plan, written as a trainer's own config."""

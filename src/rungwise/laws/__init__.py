@@ -1,0 +1,1 @@
+"""Published scaling laws, each in its own conventions."""

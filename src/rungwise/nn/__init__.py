@@ -1,0 +1,1 @@
+"""Helpers for the user's own PyTorch loop. Needs torch."""

@@ -1,0 +1,1 @@
+"""From a target and laws to a complete recipe."""

@@ -1,0 +1,1 @@
+"""Run tables, as people save them, read into a `RunTable`."""

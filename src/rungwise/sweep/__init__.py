@@ -1,0 +1,1 @@
+"""A ladder of small runs: laid out, trained, stored and turned into a plan."""
