@@ -10,14 +10,21 @@ from rungwise.core.records import Record
 from rungwise.core.schedules import Schedule, lr_factor
 
 
+class RampStage(Record):
+    """Steps at the start of a run that use a smaller batch."""
+
+    steps: Count
+    batch_tokens: Count
+
+
 class Recipe(Record):
     """Under muP, `lr`, `weight_decay`, `epsilon` and `init_std` are those of the base shape."""
 
     optimizer: Literal["adamw"] = "adamw"
     parametrization: Parametrization = Parametrization()
     lr: PositiveFloat  # peak
-    batch_tokens: Count
-    steps: Count
+    batch_tokens: Count  # once any ramp is over
+    steps: Count  # those of the ramp included
     weight_decay: NonNegativeFloat = 0.1  # PyTorch's: weights shrink by lr * decay per step
     beta1: float = Field(default=0.9, ge=0, lt=1)
     beta2: float = Field(default=0.95, ge=0, lt=1)
@@ -26,6 +33,7 @@ class Recipe(Record):
     z_loss: NonNegativeFloat = 0.0
     init_std: PositiveFloat | None = None  # None leaves initialization to the trainer
     schedule: Schedule = Schedule()
+    batch_ramp: tuple[RampStage, ...] = ()
 
     @model_validator(mode="after")
     def _phases_fit(self) -> Self:
@@ -35,16 +43,29 @@ class Recipe(Record):
                 f"{warmup} warm-up and {decay} decay steps do not fit in {self.steps} steps. "
                 "Shorten them or lengthen the run."
             )
+        covered = warmup + sum(piece.steps for piece in self.schedule.pieces)
+        if self.schedule.pieces and covered != self.steps:
+            raise ValueError(
+                f"the warm-up and the pieces cover {covered} steps, and the run has {self.steps}. "
+                "Make them equal."
+            )
+        if (ramp := sum(stage.steps for stage in self.batch_ramp)) >= self.steps:
+            raise ValueError(f"a ramp of {ramp} steps does not end within {self.steps} steps.")
         return self
 
     def lr_factor_at(self, step: int) -> float:
-        return lr_factor(self.schedule, step, self.steps)
+        return lr_factor(self.schedule, step, self.steps, self.tokens_before)
 
     def batch_tokens_at(self, step: int) -> int:
-        return self.batch_tokens
+        return self.tokens_before(step + 1) - self.tokens_before(step)
 
     def tokens_before(self, step: int) -> int:
-        return step * self.batch_tokens
+        tokens = 0
+        for stage in self.batch_ramp:
+            taken = min(step, stage.steps)
+            tokens += taken * stage.batch_tokens
+            step -= taken
+        return tokens + step * self.batch_tokens
 
     @property
     def tokens(self) -> int:

@@ -1,1 +1,1 @@
-"""Published scaling laws, each in its own conventions."""
+"""Published scaling laws: the formulas, and a catalogue of their sources, conventions and ranges."""
