@@ -99,11 +99,12 @@ def _encode(tokenizer: Tokenizer, texts: Sequence[bytes]) -> tuple[Ids, NDArray[
     # Each text costs the library about as much again as 32 bytes do.
     calls = np.cumsum([len(text) + 32 for text in texts]) // TEXT_BYTES_PER_CALL
     stops = [*(np.flatnonzero(np.diff(calls)) + 1), len(texts)]
-    parts, counts = [], []
+    parts = []
+    counts: list[int] = []
     for start, stop in zip([0, *stops], stops, strict=False):
         batch = [text.decode() for text in texts[start:stop]]
-        rows = [row.ids for row in tokenizer.encode_batch_fast(batch, add_special_tokens=False)]
-        parts.append(np.fromiter(chain.from_iterable(rows), np.uint32))
+        rows = tokenizer.encode_batch_fast(batch, add_special_tokens=False)
+        parts.append(np.fromiter(chain.from_iterable(row.ids for row in rows), np.uint32))
         counts += map(len, rows)
     return np.concatenate(parts), np.array(counts)
 

@@ -14,13 +14,9 @@ from rungwise.corpus.spec import STDLIB
 COMPRESSED = {".gz", ".zst", ".bz2"}
 TOKENS = {".bin"}
 JSON_LINES = {".jsonl", ".ndjson", ".json"}
-# A folder stands for the first of these kinds that it holds. That leaves out the README beside
-# a set of shards, and the source text beside nanoGPT's train.bin.
-FOLDER_KINDS = (
-    TOKENS,
-    {".parquet", ".txt", ".text"} | JSON_LINES,
-    {".md", ".rst", ".tex", ".py"},
-)
+SHARDS = JSON_LINES | {".parquet"}
+TEXT = {".txt", ".text"}
+SOURCE_TEXT = {".md", ".rst", ".tex", ".py"}
 READ_CHARS = 1 << 20
 
 
@@ -52,15 +48,24 @@ def _files_of(given: str) -> list[Path]:
         return [path]
     if not path.is_dir():
         raise InputError(f"There is no file or folder {given}. Check the data path.")
-    # Shards in JSON Lines are called .json.gz; a plain .json beside them is metadata.
-    found = [file for file in _walk(path, skip=set()) if file.suffix.lower() != ".json"]
-    for kinds in FOLDER_KINDS:
-        if files := [file for file in found if kind_of(file) in kinds]:
-            return files
+    if files := _data_among(_walk(path, skip=set())):
+        return files
     raise InputError(
         f"The folder {given} has no .txt, .md, .jsonl, .parquet or .bin files. "
         "Name the files themselves if they have other endings."
     )
+
+
+def _data_among(files: Sequence[Path]) -> list[Path]:
+    """Leave out the source text beside token files, and the README and metadata beside shards."""
+    # Shards in JSON Lines are often called .json.gz; a plain .json beside other data is metadata.
+    others = [file for file in files if file.suffix.lower() != ".json"]
+    present = set(map(kind_of, others))
+    kinds = TOKENS if present & TOKENS else TEXT | (SHARDS if present & SHARDS else SOURCE_TEXT)
+    data = [file for file in others if kind_of(file) in kinds]
+    plain_json = [file for file in files if file.suffix.lower() == ".json"]
+    only_readme = all(file.stem.lower() == "readme" for file in data)
+    return plain_json if plain_json and only_readme else data
 
 
 def _walk(root: Path, *, skip: set[str]) -> list[Path]:
@@ -87,11 +92,11 @@ def read_documents(
         try:
             for blocks in _documents_in(path, text_field):
                 for text, ends in _cut(blocks, longest, passage):
-                    if text and not (ends and text.isspace()):
+                    if text and not text.isspace():
                         yield text.encode(errors="replace"), ends
         except UnicodeDecodeError:
             raise InputError(
-                f"{path} is not UTF-8 text. Save it as UTF-8, or name it .bin if it holds token ids."
+                f"{path} is not UTF-8 text. Save it as UTF-8; a file of token ids ends in .bin."
             ) from None
         except InputError:
             raise

@@ -4,7 +4,6 @@ import hashlib
 import re
 import struct
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +12,7 @@ from numpy.typing import NDArray
 
 from rungwise.core.errors import InputError
 from rungwise.corpus.spec import DataSpec
-from rungwise.corpus.split import validation_size
+from rungwise.corpus.token_split import TokenFile, hold_out
 from rungwise.corpus.tokens import Manifest, Span, TokenStream
 
 LLMC_HEADER_BYTES = 1024
@@ -24,25 +23,6 @@ VALIDATION_NAME = re.compile(r"(?<![a-z])val(id|idation)?(?![a-z])", re.IGNORECA
 LARGEST_VOCAB = 1 << 21  # ids beyond it are bytes read with the wrong type
 BLOCK_TOKENS = 1 << 18
 MOST_BLOCKS = 4096  # a billion tokens are read in full, and more are sampled
-HELD_OUT_STRETCHES = 32
-SHORTEST_STRETCH_TOKENS = 8192
-
-
-@dataclass(frozen=True)
-class TokenFile:
-    span: Span
-    # Megatron only: each sequence's first byte, and each document's first sequence.
-    index: tuple[NDArray[np.int64], NDArray[np.int64]] | None = None
-
-    def document_edge(self, token: int, *, within: int) -> int:
-        """The next start of a document, if one is marked that near."""
-        if self.index is None:
-            return token
-        offsets, firsts = self.index
-        size = np.dtype(self.span.dtype).itemsize
-        sequence = firsts[firsts.searchsorted(offsets.searchsorted(token * size))]
-        edge = int(offsets[sequence]) // size if sequence < len(offsets) else self.span.tokens
-        return edge if edge - token <= within else token
 
 
 def map_token_files(
@@ -63,7 +43,9 @@ def map_token_files(
     for span, digest in zip(held_out, digests[len(sources) :], strict=True):
         if digest in digests[: len(sources)]:
             raise InputError(f"{span.path} is a copy of a training file. Validate on other text.")
-    train, validation = (spans[: len(sources)], held_out) if held_out else _hold_out(sources)
+    train, validation = spans[: len(sources)], held_out
+    if not held_out:
+        train, validation = hold_out(sources, find_copies=blocks_per_token * BLOCK_TOKENS >= 1)
     content = [digests, [span.tokens for span in train + validation], vocab, spec.pad_id]
     return Manifest(
         digest=hashlib.sha256(repr(content).encode()).hexdigest(),
@@ -167,26 +149,3 @@ def _refuse_halved_ids(ids: NDArray[Any], span: Span) -> None:
             f"{span.path}, read as {ids.dtype}, has {upper} or less at every second place: its ids "
             f'are wider. Set token_dtype to "{wider}".'
         )
-
-
-def _hold_out(sources: Sequence[TokenFile]) -> tuple[list[Span], list[Span]]:
-    """Long stretches, spread evenly because files are often sorted by source."""
-    total = sum(source.span.tokens for source in sources)
-    wanted = validation_size(total)
-    stretches = int(np.clip(wanted // SHORTEST_STRETCH_TOKENS, 1, HELD_OUT_STRETCHES))
-    length = max(1, int(wanted / stretches))
-    starts = np.arange(1, stretches + 1) * total // stretches - length
-    train, validation = [], []
-    for source in sources:
-        span, done = source.span, 0
-        for start in starts[(starts > -length) & (starts < span.tokens)].tolist():
-            first, stop = (
-                source.document_edge(min(max(edge, done), span.tokens), within=length)
-                for edge in (start, start + length)
-            )
-            train.append(span.part(done, first))
-            validation.append(span.part(first, stop))
-            done = stop
-        train.append(span.part(done, span.tokens))
-        starts -= span.tokens
-    return [span for span in train if span.tokens], [span for span in validation if span.tokens]

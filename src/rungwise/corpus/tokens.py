@@ -71,7 +71,7 @@ class TokenStream:
 
     def windows(self, starts: Ids, length: int) -> Ids:
         if len(self._spans) == 1:
-            return self._ids(0)[starts[:, None] + np.arange(length)].astype(np.int64)
+            return np.asarray(self._ids(0)[starts[:, None] + np.arange(length)], np.int64)
         rows = np.empty((len(starts), length), np.int64)
         for row, start in zip(rows, starts.tolist(), strict=True):
             row[:] = self.read(start, start + length)
@@ -119,9 +119,9 @@ class Corpus:
             epochs = math.ceil(10 * math.ceil(tokens / seq_len) * seq_len / per_epoch) / 10
             raise InputError(
                 f"A run of {format_count(tokens)} tokens needs up to {epochs:g} passes over the "
-                f"{format_count(per_epoch)} training tokens, and max_epochs is {self.max_epochs:g}. "
-                f"Add data, shorten the run, or set max_epochs to {epochs:g} to accept repeats, "
-                "which change the loss and the best recipe."
+                f"{format_count(per_epoch)} training tokens, and max_epochs is "
+                f"{self.max_epochs:g}. Add data, shorten the run, or set max_epochs to {epochs:g} "
+                "to accept repeats, which change the loss and the best recipe."
             )
 
     def train_sequences(self, first: int, count: int, *, seq_len: int, seed: int) -> Ids:
