@@ -139,7 +139,7 @@ def test_a_killed_preparation_leaves_nothing_that_is_trusted(tmp_path):
     )
     command = [sys.executable, "-c", script, spec.model_dump_json(), tmp_path / "killed"]
     assert subprocess.run(command, check=False).returncode == 9
-    assert next(tmp_path.glob("killed/*/train.ids")).stat().st_size
+    assert next(tmp_path.glob("killed/*/validation.ids")).stat().st_size
     resumed, clean = (prepare_corpus(spec, tmp_path / name) for name in ("killed", "clean"))
     assert (resumed.digest, resumed.train_tokens) == (clean.digest, clean.train_tokens)
 

@@ -37,4 +37,4 @@ def _feistel(
     left, right = items >> shift, items & mask
     for key in keys:
         left, right = right, left ^ (mixed(right + key) & mask)
-    return (left << shift) | right
+    return np.asarray((left << shift) | right)
