@@ -1,4 +1,5 @@
 import json
+import random
 import sys
 from dataclasses import dataclass
 
@@ -34,3 +35,21 @@ def cli(monkeypatch, capsys):
         return Finished(stopped.value.code or 0, *capsys.readouterr())
 
     return run
+
+
+@pytest.fixture(scope="session")
+def text_file(tmp_path_factory):
+    """Sentences of a small made-up grammar: enough structure for a tiny model to learn."""
+    draw = random.Random(0)
+    words = ["".join(draw.choices("aeioustrnlk", k=draw.randint(2, 6))) for _ in range(120)]
+    followers = {word: draw.sample(words, 4) for word in words}
+
+    def document():
+        chain = [draw.choice(words)]
+        for _ in range(150):
+            chain.append(draw.choice(followers[chain[-1]]))
+        return json.dumps({"text": " ".join(chain)})
+
+    path = tmp_path_factory.mktemp("text") / "documents.jsonl"
+    path.write_text("\n".join(document() for _ in range(500)))
+    return path

@@ -24,6 +24,22 @@ def drafting(path: Path) -> Iterator[Path]:
         draft.unlink(missing_ok=True)
 
 
+@contextmanager
+def sole_writer(directory: Path) -> Iterator[None]:
+    """Keep a second command out of `directory`. The lock ends with the process."""
+    from filelock import FileLock, Timeout  # slow to import, and few commands need it
+
+    directory.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(directory / ".lock").acquire(timeout=0)
+    except Timeout:
+        raise InputError(
+            f"Another rungwise process is working in {directory}. Wait for it, or stop it."
+        ) from None
+    with held:
+        yield
+
+
 def write_whole(path: Path, payload: bytes) -> None:
     with drafting(path) as draft:
         draft.write_bytes(payload)

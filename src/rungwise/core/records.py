@@ -41,6 +41,17 @@ class Record(BaseModel):
         """A validated copy with some fields changed."""
         return self.parse({**dict(self), **changes}, type(self).__name__)
 
+    def differences(self, other: Self) -> list[str]:
+        """What changes from this record to `other`, key by key."""
+        changes = []
+        for key, old in self:
+            new = getattr(other, key)
+            if isinstance(old, Record) and type(old) is type(new):
+                changes += [f"{key}.{change}" for change in old.differences(new)]
+            elif old != new:
+                changes.append(f"{key} was {old}, now {new}")
+        return changes
+
 
 def describe_invalid(error: ValidationError) -> str:
     """The first few faults, each with its key and value."""

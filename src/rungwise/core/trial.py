@@ -1,0 +1,103 @@
+"""A run that is yet to be made, and what came of it."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, Self
+
+from pydantic import NonNegativeInt, model_validator
+
+from rungwise.core.counts import Count
+from rungwise.core.recipe import Recipe
+from rungwise.core.records import Record
+from rungwise.core.shape import Shape
+
+Precision = Literal["bf16", "fp32"]
+WARMUP_SHARE, DECAY_SHARE = 0.05, 0.2  # of a run, unless the user says otherwise
+
+
+class Trial(Record):
+    """All that decides the result of one run of the built-in trainer."""
+
+    shape: Shape
+    recipe: Recipe
+    seq_len: Count
+    seed: NonNegativeInt = 0
+    precision: Precision
+    data_digest: str
+
+    @model_validator(mode="after")
+    def _whole_sequences(self) -> Self:
+        if self.recipe.batch_tokens % self.seq_len:
+            raise ValueError(
+                f"A batch of {self.recipe.batch_tokens} tokens is not a whole number of "
+                f"sequences of {self.seq_len}. Use a multiple of {self.seq_len}."
+            )
+        return self
+
+    @property
+    def fork_step(self) -> int:
+        """Up to this step, the run does not depend on its own length."""
+        schedule = self.recipe.schedule
+        return self.recipe.steps - schedule.decay_steps if schedule.kind == "wsd" else 0
+
+    def history_id(self, step: int) -> str:
+        """Two trials with the same id have the same weights after `step` steps."""
+        # Without defaults, a setting that a later release adds renames nothing.
+        fields = self.model_dump(mode="json", exclude_defaults=True)
+        if self.fork_step and step <= self.fork_step:
+            del fields["recipe"]["steps"]
+            schedule = fields["recipe"].setdefault("schedule", {})
+            schedule.pop("decay_steps", None)
+        return hashlib.sha256(json.dumps(fields, sort_keys=True).encode()).hexdigest()[:16]
+
+    @property
+    def trunk_id(self) -> str:
+        return self.history_id(0)
+
+    @property
+    def flops(self) -> int:
+        return self.recipe.tokens * self.shape.flops_per_token(self.seq_len)
+
+
+class Outcome(Record):
+    format_version: Literal[1] = 1
+    status: Literal["finished", "diverged"]
+    loss: float | None  # validation, in nats per token
+    steps: int  # fewer than planned if the run diverged
+    seconds: float  # in optimizer steps, a shared trunk's included
+    tokens_per_second: float
+    curve: tuple[tuple[int, float], ...]  # tokens seen, mean training loss since the last point
+    caveats: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class TrunkFiles:
+    """The folder of the trials that share a trunk."""
+
+    directory: Path
+
+    def result(self, trial: Trial) -> Path:
+        return self.directory / f"{trial.recipe.steps}-steps.json"
+
+    def checkpoint(self, trial: Trial) -> Path:
+        return self.result(trial).with_suffix(".safetensors")
+
+    @property
+    def trunk_checkpoint(self) -> Path:
+        return self.directory / "trunk.safetensors"
+
+    def remove_checkpoints(self) -> None:
+        for path in self.directory.glob("*.safetensors*"):  # a killed worker's drafts too
+            path.unlink(missing_ok=True)
+
+
+def default_init_std(width: int) -> float:
+    """The usual 0.02 at width 1,024, with the same activations at any other width."""
+    return float(0.64 / width**0.5)
+
+
+def starting_lr(width: int) -> float:
+    """A rough AdamW rate for a model of this width: where a search starts, not an optimum."""
+    return max(0.5 / width, 3e-4)

@@ -1,0 +1,39 @@
+"""Which device and precision to train with."""
+
+import ctypes
+import platform
+
+import torch
+
+from rungwise.core.trial import Precision
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
+
+
+def gpu_count() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def best_precision() -> Precision:
+    """bf16 where the hardware multiplies in it. Emulated, it is slower than fp32."""
+    if gpu_count():
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        native = torch.cpu._is_avx512_bf16_supported() or torch.cpu._is_amx_tile_supported()
+    return "bf16" if native else "fp32"
+
+
+def claim_device(*, slot: int = 0, threads: int | None = None) -> torch.device:
+    """Set this process up for training: on GPU number `slot`, or on the CPU."""
+    if threads:
+        torch.set_num_threads(threads)
+    if gpus := gpu_count():
+        torch.cuda.set_device(slot % gpus)
+        return torch.device("cuda", slot % gpus)
+    # Vanishing softmax weights and moments would otherwise take the CPU's slow path.
+    torch.set_flush_denormal(True)
+    if platform.libc_ver()[0] == "glibc":
+        # Keep freed activations in the process, or each step faults all their pages in again.
+        for threshold in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
+            ctypes.CDLL(None).mallopt(threshold, 1 << 30)
+    return torch.device("cpu")

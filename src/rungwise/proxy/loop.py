@@ -1,0 +1,162 @@
+"""Train one trial, or the branches of one trunk, from wherever an earlier attempt got to."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from rungwise.core.divergence import WINDOW_STEPS, has_diverged
+from rungwise.core.errors import InputError
+from rungwise.core.trial import Outcome, Trial
+from rungwise.corpus.tokens import Corpus
+from rungwise.proxy.checkpoint import Checkpoint
+from rungwise.proxy.kernels import Kernels, compiled_kernels
+from rungwise.proxy.learner import Learner
+
+VALIDATION_SEQUENCES = 512
+CURVE_POINTS = 200
+
+_compile_failures: list[str] = []  # a process tries only once
+
+
+@dataclass(frozen=True, kw_only=True)
+class LoopOptions:
+    """How to run, as opposed to what to run."""
+
+    device: torch.device
+    compile: bool = True
+    micro_batch_tokens: int | None = None
+    checkpoint_seconds: float = 300.0
+    on_progress: Callable[[int], None] = lambda tokens_seen: None
+    on_notice: Callable[[str], None] = lambda sentence: None
+
+
+def train_trial(
+    trial: Trial,
+    corpus: Corpus,
+    options: LoopOptions,
+    *,
+    checkpoint: Path,
+    trunk_checkpoint: Path | None = None,
+) -> Outcome:
+    """Resume from a checkpoint if there is one, and train to the end.
+
+    With `trunk_checkpoint`, the steps before the decay are stored there, for longer siblings to go
+    on from, and no checkpoint is made of the last step.
+    """
+    if trial.shape.vocab < corpus.vocab:
+        raise InputError(
+            f"The data has ids up to {corpus.vocab - 1}, beyond the model's vocabulary of "
+            f"{trial.shape.vocab}. Raise the vocabulary to {corpus.vocab}."
+        )
+    corpus.require(trial.recipe.tokens, trial.seq_len)
+    run = _Run(trial, corpus, options)
+    for path in (checkpoint, trunk_checkpoint):
+        if path and path.exists():
+            run.restore(path)
+            break
+    if trunk_checkpoint:
+        run.advance(trial.fork_step, trunk_checkpoint, save_last=True)
+    run.advance(trial.recipe.steps, checkpoint, save_last=not trunk_checkpoint)
+    return run.outcome()
+
+
+def _ready_learner(trial: Trial, corpus: Corpus, options: LoopOptions) -> Learner:
+    def build(kernels: Kernels) -> Learner:
+        return Learner(
+            trial,
+            options.device,
+            kernels,
+            pad_id=corpus.pad_id,
+            micro_batch_tokens=options.micro_batch_tokens,
+        )
+
+    if options.compile and not _compile_failures:
+        learner = build(compiled_kernels())
+        try:
+            learner.warm_up()
+            return learner
+        except torch._dynamo.exc.TorchDynamoException as error:
+            cause = str(error).strip().splitlines()[0][:200]
+            _compile_failures.append(
+                f"Training uncompiled, which is slower, because compilation failed ({cause}). "
+                "A C++ compiler such as g++ makes it possible."
+            )
+            options.on_notice(_compile_failures[0])
+    return build(Kernels())
+
+
+class _Run:
+    def __init__(self, trial: Trial, corpus: Corpus, options: LoopOptions) -> None:
+        self.trial, self.corpus, self.options = trial, corpus, options
+        self.learner = _ready_learner(trial, corpus, options)
+        self.losses = torch.zeros(trial.recipe.steps, device=options.device)
+        self.step, self.seconds, self.diverged = 0, 0.0, False
+
+    def restore(self, path: Path) -> None:
+        stored = Checkpoint.load(path, self.trial)
+        self.step, self.seconds = len(stored.losses), stored.seconds
+        self.learner.optimizer.restore(stored.optimizer_state, self.step)
+        self.losses[: self.step] = stored.losses
+        self._judge()
+
+    def advance(self, end_step: int, checkpoint: Path, *, save_last: bool) -> None:
+        saved_at = time.monotonic()
+        while self.step < end_step and not self.diverged:
+            started = time.monotonic()
+            # A GPU is waited for only between windows.
+            window_end = min(end_step, (self.step // WINDOW_STEPS + 1) * WINDOW_STEPS)
+            while self.step < window_end:
+                self._update()
+            self._judge()
+            now = time.monotonic()
+            self.seconds += now - started
+            self.options.on_progress(self.trial.recipe.tokens_before(self.step))
+            is_last = self.step == end_step or self.diverged
+            if (is_last and save_last) or now - saved_at > self.options.checkpoint_seconds:
+                state = self.learner.optimizer.state()
+                Checkpoint(state, self.losses[: self.step], self.seconds).save(
+                    checkpoint, self.trial
+                )
+                saved_at = time.monotonic()
+
+    def _update(self) -> None:
+        recipe, seq_len = self.trial.recipe, self.trial.seq_len
+        sequences = self.corpus.train_sequences(
+            recipe.tokens_before(self.step) // seq_len,
+            recipe.batch_tokens_at(self.step) // seq_len,
+            seq_len=seq_len,
+            seed=self.trial.seed,
+        )
+        lr_factor = recipe.lr_factor_at(self.step)
+        self.losses[self.step] = self.learner.update(torch.from_numpy(sequences), lr_factor)
+        self.step += 1
+
+    def _judge(self) -> None:
+        """Only whole windows count, so that a pause at a fork cannot change the verdict."""
+        whole = self.step // WINDOW_STEPS * WINDOW_STEPS
+        self.diverged = has_diverged(self.losses[:whole].cpu().double().numpy())
+
+    def outcome(self) -> Outcome:
+        recipe, loss = self.trial.recipe, None
+        if not self.diverged:
+            held_out = self.corpus.validation_sequences(
+                VALIDATION_SEQUENCES, seq_len=self.trial.seq_len
+            )
+            measured = self.learner.evaluate(torch.from_numpy(held_out))
+            loss = measured if np.isfinite(measured) else None
+        losses = self.losses[: self.step].cpu().double().numpy()
+        parts = np.array_split(np.arange(self.step), min(self.step, CURVE_POINTS))
+        curve = [(recipe.tokens_before(int(part[-1]) + 1), losses[part].mean()) for part in parts]
+        return Outcome(
+            status="diverged" if loss is None else "finished",
+            loss=loss,
+            steps=self.step,
+            seconds=self.seconds,
+            tokens_per_second=recipe.tokens_before(self.step) / self.seconds,
+            curve=tuple((tokens, round(mean, 4)) for tokens, mean in curve if np.isfinite(mean)),
+            caveats=tuple(_compile_failures),
+        )
