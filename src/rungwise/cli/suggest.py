@@ -1,3 +1,116 @@
+"""`rungwise suggest`: the next runs to make."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from rungwise.cli.common import JsonFlag, print_json, print_list, print_table
+from rungwise.cli.fit import (
+    ColumnOption,
+    ParamsOption,
+    PriorOption,
+    SeedOption,
+    SetOption,
+    TargetsOption,
+    TokensOption,
+    WhereOption,
+    print_reading,
+    read_tables,
+    read_wanted,
+)
+from rungwise.core.counts import format_count
+from rungwise.core.errors import InputError
+
+if TYPE_CHECKING:
+    from rungwise.fit.rehearse import Rehearsal
+    from rungwise.fit.suggest import Suggestion
+
 app = typer.Typer()
+
+
+@app.command()
+def suggest(
+    budget: Annotated[
+        float, typer.Option(metavar="FLOPS", help="The total in 6ND, with the runs already made.")
+    ],
+    runs: Annotated[
+        list[Path] | None, typer.Argument(help="The runs so far. May be only a header, or absent.")
+    ] = None,
+    targets: TargetsOption = None,
+    params: ParamsOption = None,
+    tokens: TokensOption = None,
+    candidates: Annotated[
+        Path | None, typer.Option(help="A table of runs without losses: propose only these.")
+    ] = None,
+    count: Annotated[int | None, typer.Option(min=1, help="Runs per round, at most.")] = None,
+    column: ColumnOption = None,
+    where: WhereOption = None,
+    constant: SetOption = None,
+    prior: PriorOption = "published",
+    seed: SeedOption = 0,
+    rehearsals: Annotated[
+        bool, typer.Option("--rehearse", help="Spend the budget in ten simulated laboratories.")
+    ] = False,
+    as_json: JsonFlag = False,
+) -> None:
+    """Propose the runs that teach the most about a target's best settings, per FLOP."""
+    from rungwise.core.runs import RunTable
+    from rungwise.fit.suggest import suggest as suggest_runs
+
+    if rehearsals and (runs or candidates):
+        raise InputError("--rehearse starts from no runs. Leave out the runs and --candidates.")
+    reading = read_tables(runs, column, where, constant) if runs else None
+    offered = candidates and read_tables([candidates], column, where, constant, require_loss=False)
+    table = reading.table if reading else RunTable.of(params=[], tokens=[])
+    counted_like = table if len(table) or not offered else offered.table
+    if (wanted := read_wanted(targets, params, tokens, counted_like)) is None:
+        raise InputError("Name the run to prepare for: --targets FILE, or --params and --tokens.")
+    if rehearsals:
+        from rungwise.fit.rehearse import rehearse
+
+        rehearsal = rehearse(wanted, budget_flops=budget, count=count, prior=prior, seed=seed)
+        print_json(rehearsal.model_dump()) if as_json else _print_rehearsal(rehearsal)
+        return
+    suggestion = suggest_runs(
+        table,
+        wanted,
+        budget_flops=budget,
+        candidates=offered.table if offered else None,
+        count=count,
+        prior=prior,
+        seed=seed,
+    )
+    caveats = [*(reading.caveats if reading else ()), *suggestion.caveats]
+    caveats += [f"Not offered: {rows}." for rows in (offered.set_aside if offered else ())]
+    if as_json:
+        summary = reading.summary() if reading else None
+        print_json({**suggestion.model_dump(), "reading": summary, "caveats": caveats})
+        return
+    if reading:
+        print_reading(reading)
+    _print_trials(suggestion)
+    print_list("Caveats", caveats)
+
+
+def _print_trials(suggestion: "Suggestion") -> None:
+    print(
+        f"Spent {format_count(suggestion.spent_flops)} of {format_count(suggestion.budget_flops)} "
+        "FLOPs (6ND)."
+    )
+    if trials := suggestion.trials:
+        print(f"\nNext, for {format_count(sum(trial.flops for trial in trials))} FLOPs")
+        names = ["params", "tokens", "lr", "batch_tokens", "weight_decay"]
+        names = [name for name in names if getattr(trials[0], name) is not None]
+        print_table(names, ([getattr(trial, name) for name in names] for trial in trials))
+        print("\nAdd each run to the table with its loss (nan if it diverged), and ask again.")
+
+
+def _print_rehearsal(rehearsal: "Rehearsal") -> None:
+    print(
+        f"In {len(rehearsal.regrets)} simulated laboratories, {format_count(rehearsal.budget_flops)}"
+        f" FLOPs bought {rehearsal.runs:.0f} runs in {rehearsal.rounds:.0f} rounds, on average.\n"
+        f"The target's loss ended above that of the best settings by {rehearsal.median_regret:.2%} "
+        f"at the median and {rehearsal.worst_regret:.2%} at worst.\n"
+        "The laboratories are made up: use this to compare budgets, not as a forecast."
+    )

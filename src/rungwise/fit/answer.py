@@ -1,0 +1,67 @@
+"""A fit put to its questions: the targets, and a budget to split."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rungwise.core.counts import format_count
+from rungwise.core.errors import InputError
+from rungwise.core.records import Record
+from rungwise.core.runs import RunTable
+from rungwise.fit.loss import Allocation
+from rungwise.fit.result import Fit, Prediction
+
+
+@dataclass(frozen=True)
+class Answer:
+    fit: Fit
+    predictions: tuple[Prediction, ...]  # the targets in order, then the compute-optimal run
+    compute_optimal: Allocation | None
+    caveats: tuple[str, ...]  # of the fit and of every prediction
+
+    def summary(self) -> dict[str, Any]:
+        """Ready for JSON. The saved fit holds the rest."""
+        optima, loss = self.fit.optima, self.fit.loss
+        powers = optima.power_laws() if optima else {}
+        return {
+            "predictions": [_fields(prediction) for prediction in self.predictions],
+            "compute_optimal": _fields(self.compute_optimal),
+            "laws": {
+                **{name: _fields(powers.get(name)) for name in ("lr", "batch_tokens", "timescale")},
+                "loss": _fields(loss, "law", "coefficients", "noise"),
+            },
+            "optima": _fields(optima, "method", "prior", "weights", "noise", "unstable_runs"),
+            "backtests": {
+                "optima": [_fields(test) for test in optima.backtests] if optima else [],
+                "loss": [_fields(test) for test in loss.backtest] if loss else [],
+            },
+            **self.fit.model_dump(include={"data_digest", "params_convention", "fitted_range"}),
+            "caveats": list(self.caveats),
+        }
+
+
+def answer(
+    fit: Fit,
+    targets: RunTable | None = None,
+    *,
+    flops: float | None = None,
+    batch_tokens: float | None = None,
+) -> Answer:
+    """Refuses if something was asked and nothing at all can be said."""
+    scales = list(zip(targets.params, targets.tokens, strict=True)) if targets else []
+    caveats, allocation = [], None
+    if flops is not None:
+        if allocation := fit.loss and fit.loss.compute_optimal(float(flops)):
+            scales.append((allocation.params.value, allocation.tokens.value))
+        else:
+            caveats.append(f"These runs cannot tell the best split of {format_count(flops)} FLOPs.")
+    predictions = tuple(fit.predict(*scale, batch_tokens=batch_tokens) for scale in scales)
+    caveats += [caveat for prediction in predictions for caveat in prediction.caveats]
+    said = any(p.lr or p.batch_tokens or p.weight_decay or p.loss for p in predictions)
+    if (targets or flops) and not said:
+        causes = caveats if predictions else [*caveats, *fit.caveats]
+        raise InputError(" ".join(list(dict.fromkeys(causes))[:6]))
+    return Answer(fit, predictions, allocation, tuple(dict.fromkeys([*caveats, *fit.caveats])))
+
+
+def _fields(record: Record | None, *names: str) -> dict[str, Any] | None:
+    return record.model_dump(mode="json", include=set(names) or None) if record else None

@@ -1,0 +1,269 @@
+"""The best rate, batch and weight decay as laws in N and D, and the record that stores them."""
+
+from typing import Self
+
+import numpy as np
+from pydantic import PositiveFloat, model_validator
+
+from rungwise.core.counts import format_count
+from rungwise.core.errors import InputError
+from rungwise.core.estimates import Estimate
+from rungwise.core.records import Record
+from rungwise.core.runs import Floats, RunTable
+from rungwise.fit import backtest
+from rungwise.fit.backtest import METHODS, OptimaBacktest, Trial
+from rungwise.fit.cells import (
+    AXES,
+    AXIS_WORDS,
+    BATCH,
+    DECAY,
+    LR,
+    SAME_SETTING,
+    Cells,
+    Swept,
+    features,
+    group_cells,
+    sweeps_in,
+)
+from rungwise.fit.cliff import fallen, fit_cliff
+from rungwise.fit.edges import Neighbour, missing_neighbours
+from rungwise.fit.priors import Belief, PriorName, require_prior
+from rungwise.fit.surface import Surface, fit_surface, form_variance
+from rungwise.fit.valley import CURVATURE, OPTIMUM, RIDGE, SKEW, VALLEY_SIZE, Valley
+
+Z90 = 1.6449
+Three = tuple[float, float, float]
+Matrix = tuple[tuple[float, ...], ...]
+
+
+class CellOptimum(Record):
+    """One size and length: where the fit puts its optimum, and what its runs leave open."""
+
+    params: PositiveFloat
+    tokens: PositiveFloat
+    runs: int
+    best_loss: float
+    best_batch_tokens: PositiveFloat | None  # of the best run
+    lr: Estimate | None = None  # None where the setting does not vary in this cell
+    batch_tokens: Estimate | None = None
+    weight_decay: Estimate | None = None
+    missing: tuple[Neighbour, ...] = ()
+
+
+class PowerLaw(Record):
+    """value * (N / params)^params_exponent * (D / tokens)^tokens_exponent"""
+
+    value: float
+    params: float
+    tokens: float
+    params_exponent: Estimate
+    tokens_exponent: Estimate
+
+
+class OptimaLaw(Record):
+    """Triples run over the axes: ln rate, ln batch tokens, ln(rate x decay x steps).
+
+    A law is its value at the reference scale, then its exponents in N and in D.
+    """
+
+    method: str
+    prior: PriorName
+    weights: dict[str, float]  # of the estimators
+    swept: Swept  # an axis that is not swept holds the rule that the table follows
+    reference_params: PositiveFloat
+    reference_tokens: PositiveFloat
+    optimum: tuple[Three, Three, Three]
+    covariance: Matrix  # of the nine numbers in `optimum`
+    scatter: Three  # the error of the power-law form, as a multiple of the usual one
+    curvature: tuple[Three, Three, Three]  # like the next two, as in valley.py
+    skew: Three
+    ridge: tuple[float, float]
+    cliff: tuple[float, float, float, float]  # a law, then its exponent in the batch
+    cliff_covariance: Matrix
+    unbracketed: tuple[int, int, int]  # +1 or -1: every cell's best run is at this edge
+    overshoot: Three  # how far the fit puts the optimum past that edge, in ln units
+    noise: float  # of one run, as a share of its loss
+    unstable_runs: int
+    fixed_weight_decay: float | None  # where every run used the same
+    cells: tuple[CellOptimum, ...]
+    backtests: tuple[OptimaBacktest, ...]
+
+    @model_validator(mode="after")
+    def _complete(self) -> Self:
+        for name, size in (("covariance", 9), ("cliff_covariance", 4)):
+            if [len(row) for row in getattr(self, name)] != [size] * size:
+                raise ValueError(f"{name} must have {size} rows of {size} numbers.")
+        if not self.cells:
+            raise ValueError("cells is empty.")
+        return self
+
+    @property
+    def valley(self) -> Valley:
+        groups = (self.optimum, self.curvature, self.skew, self.ridge)
+        return Valley(np.concatenate([np.ravel(group) for group in groups]), self.swept)
+
+    @property
+    def cliff_belief(self) -> Belief:
+        return Belief(np.array(self.cliff), np.array(self.cliff_covariance))
+
+    @property
+    def scales(self) -> Floats:
+        return np.log([(cell.params, cell.tokens) for cell in self.cells])
+
+    def at(self, params: float, tokens: float) -> Floats:
+        reference = np.log([self.reference_params, self.reference_tokens])
+        return features(np.log([params, tokens]), reference)
+
+    def power_laws(self) -> dict[str, PowerLaw]:
+        """For the swept settings. Weight decay is given by its timescale, B / (lr x decay x D)."""
+        doubts = Z90 * np.sqrt(np.diag(self.covariance)).reshape(3, 3)
+        laws = {}
+        for axis, name in enumerate(("lr", "batch_tokens", "timescale")):
+            level, *exponents = np.array(self.optimum[axis]) * (-1 if axis == DECAY else 1)
+            in_params, in_tokens = (
+                Estimate(value=value, low=value - doubt, high=value + doubt)
+                for value, doubt in zip(exponents, doubts[axis, 1:], strict=True)
+            )
+            if self.swept[axis]:
+                laws[name] = PowerLaw(
+                    value=np.exp(level),
+                    params=self.reference_params,
+                    tokens=self.reference_tokens,
+                    params_exponent=in_params,
+                    tokens_exponent=in_tokens,
+                )
+        return laws
+
+
+def fit_optima(table: RunTable, *, prior: str = "published", method: str = "default") -> OptimaLaw:
+    require_prior(prior)
+    require_method(method)
+    cells = sweeps_in(group_cells(table))
+    if not len(cells):
+        raise InputError(
+            "No two finished runs of one size and length differ in learning rate, batch or "
+            "weight decay, so the table says nothing about their optima. At two sizes, repeat a "
+            "run at half and at twice its rate."
+        )
+    surface = fit_surface(cells, prior)
+    optima = _cell_optima(surface, table)
+    laws, trials = backtest.estimate_laws(surface, prior), backtest.run_trials(cells, prior)
+    bracketed = float(np.mean([not cell.missing for cell in optima]))
+    weights = {method: 1.0}
+    if method == "default":
+        weights = backtest.blend_weights(cells, trials, surface.noise, bracketed)
+    chosen = backtest.blend(laws, weights)
+    covariance = np.linalg.inv(surface.precision)[OPTIMUM, OPTIMUM]
+    for name, weight in ({"surface": 1.0} if len(weights) == 1 else weights).items():
+        covariance += weight * np.outer(laws[name] - chosen, laws[name] - chosen)
+    widening = _widening(surface, trials, weights)
+    cliff, parameters = fit_cliff(surface, prior), surface.unknowns[:VALLEY_SIZE]
+    unbracketed = [_common_edge(optima, name) for name in AXES]
+    decays = np.unique(table.weight_decay[cells.row])
+    fields = {
+        "method": method,
+        "prior": prior,
+        "weights": weights,
+        "swept": cells.swept,
+        "reference_params": max(cell.params for cell in optima),
+        "reference_tokens": max(cell.tokens for cell in optima),
+        "optimum": chosen.tolist(),
+        "covariance": covariance.tolist(),
+        "scatter": (surface.scatter * widening).tolist(),
+        "curvature": parameters[CURVATURE].reshape(3, 3).tolist(),
+        "skew": parameters[SKEW].tolist(),
+        "ridge": parameters[RIDGE].tolist(),
+        "cliff": cliff.mean.tolist(),
+        "cliff_covariance": cliff.covariance.tolist(),
+        "unbracketed": unbracketed,
+        "overshoot": _overshoot(surface, np.array(unbracketed)).tolist(),
+        "noise": surface.noise,
+        "unstable_runs": int(fallen(surface).sum()),
+        "fixed_weight_decay": decays[0] if len(decays) == 1 and decays[0] >= 0 else None,
+        "cells": optima,
+        "backtests": [backtest.summarize(cells, trial) for trial in trials],
+    }
+    return OptimaLaw.parse(fields, "The fit of the optima")
+
+
+def require_method(name: str) -> None:
+    if name not in METHODS:
+        raise InputError(f"The method {name!r} is not known. Choose from {', '.join(METHODS)}.")
+
+
+def log_estimate(value: float, centre: float, deviation: float) -> Estimate:
+    """From logarithms. The interval is around `centre`, stretched to hold the value."""
+    low, high = min(value, centre - Z90 * deviation), max(value, centre + Z90 * deviation)
+    return Estimate(value=np.exp(value), low=np.exp(low), high=np.exp(high))
+
+
+def describe_missing(cell: CellOptimum, run: Neighbour) -> str:
+    word = AXIS_WORDS[AXES.index(run.setting)]
+    batch = f"batch {format_count(run.batch_tokens)} tokens" if run.batch_tokens else ""
+    rate = f"lr {run.lr:.3g}" if run.lr else ""
+    decay = f"weight decay {run.weight_decay:.3g}" if run.weight_decay else ""
+    return (
+        f"At {format_count(cell.params)} parameters and {format_count(cell.tokens)} tokens, the "
+        f"best {word} is at the {'upper' if run.direction > 0 else 'lower'} edge of those tried. "
+        f"Add a run at {', '.join(filter(None, (rate, batch, decay)))}."
+    )
+
+
+def _cell_optima(surface: Surface, table: RunTable) -> list[CellOptimum]:
+    cells, covariance = surface.cells, np.linalg.inv(surface.precision)
+    centres = surface.valley.optimum(surface.at, surface.shifts)
+    varies = (cells.spread(with_diverged=True) > SAME_SETTING) & np.array(cells.swept)
+    optima = []
+    for number, (centre, (params, tokens)) in enumerate(
+        zip(centres, np.exp(cells.scales), strict=True)
+    ):
+        gradient = surface.optimum_gradient(number)
+        deviation = np.sqrt(np.diag(gradient @ covariance @ gradient.T))
+        centre[DECAY] += centre[BATCH] - centre[LR] - np.log(tokens)
+        runs = table.take(cells.row[cells.cell == number])
+        best = np.nanargmin(cells.log_loss[cells.cell == number])
+        axes = np.flatnonzero(varies[number])
+        optima.append(
+            CellOptimum(
+                params=round(params, 3),
+                tokens=round(tokens, 3),
+                runs=len(runs),
+                best_loss=runs.loss[best],
+                best_batch_tokens=runs.batch_tokens[best] if runs.batch_tokens[best] > 0 else None,
+                missing=tuple(missing_neighbours(runs, {AXES[axis]: 2 for axis in axes})),
+                **{AXES[i]: log_estimate(centre[i], centre[i], deviation[i]) for i in axes},
+            )
+        )
+    return optima
+
+
+def _common_edge(optima: list[CellOptimum], name: str) -> int:
+    """The side on which every cell that varies this setting is open, or 0."""
+    sides = {
+        sum(run.direction for run in cell.missing if run.setting == name)
+        for cell in optima
+        if getattr(cell, name)
+    }
+    return sides.pop() if len(sides) == 1 else 0
+
+
+def _overshoot(surface: Surface, side: Floats) -> Floats:
+    cells: Cells = surface.cells
+    past = side * (surface.valley.optimum(surface.at, surface.shifts)[cells.cell] - cells.settings)
+    nearest = np.full((len(cells), 3), np.inf)
+    np.minimum.at(nearest, cells.cell, np.nan_to_num(past))
+    return np.asarray(np.maximum(np.median(nearest, axis=0), 0))
+
+
+def _widening(surface: Surface, trials: list[Trial], weights: dict[str, float]) -> Floats:
+    """How much further the held-out optima lay from their forecasts than the intervals said."""
+    centres = surface.valley.optimum(surface.at, surface.shifts)
+    squares = [np.ones(3)]
+    for trial in trials:
+        at = features(surface.cells.scales[trial.held_out], trial.surface.reference)
+        errors = centres[trial.held_out] - at @ backtest.blend(trial.laws, weights).T
+        blocks = np.linalg.inv(trial.surface.precision)[OPTIMUM, OPTIMUM].reshape(3, 3, 3, 3)
+        variance = np.einsum("ci,aiaj,cj->ca", at, blocks, at)
+        variance += np.outer(form_variance(at[:, 1:], trial.surface.offsets), surface.scatter**2)
+        squares.append(np.mean(errors**2 / variance, axis=0))
+    return np.asarray(np.sqrt(np.maximum(np.mean(squares, axis=0), 1)))

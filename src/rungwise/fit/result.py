@@ -1,0 +1,112 @@
+"""Everything that a table of runs supports, as one record that can be saved."""
+
+import hashlib
+from typing import Literal
+
+import numpy as np
+
+from rungwise.core.counts import format_count
+from rungwise.core.errors import InputError
+from rungwise.core.records import Record
+from rungwise.core.runs import RunTable
+from rungwise.fit.loss import LOSS_LAWS, LossFit, fit_loss
+from rungwise.fit.optima import OptimaLaw, fit_optima, require_method
+from rungwise.fit.priors import require_prior
+from rungwise.fit.recommend import Prediction, recommend
+from rungwise.fit.support import table_caveats
+
+__all__ = ["Fit", "FittedRange", "Prediction", "fit_runs"]
+
+SMALLEST_COUNT = 1000
+LARGEST_COUNT = 1e20
+
+
+class FittedRange(Record):
+    params: tuple[float, float]
+    tokens: tuple[float, float]
+
+
+class Fit(Record):
+    """A law is None where the runs cannot support it, and `caveats` says why."""
+
+    format_version: Literal[1] = 1
+    data_digest: str
+    runs: int
+    params_convention: Literal["params", "params_non_embedding", "active_params"]
+    fitted_range: FittedRange
+    optima: OptimaLaw | None  # rate, batch and weight decay, with `.backtests` and `.cells`
+    loss: LossFit | None  # with `.backtest`
+    caveats: tuple[str, ...]
+
+    def predict(
+        self, params: float, tokens: float, *, batch_tokens: float | None = None
+    ) -> Prediction:
+        """The recipe and the loss of a run. With `batch_tokens`, the recipe at that batch."""
+        for name, count in (("parameters", params), ("tokens", tokens)):
+            if not SMALLEST_COUNT <= count < LARGEST_COUNT:
+                raise InputError(
+                    f"A target of {format_count(count)} {name} is out of range. Give the plain "
+                    "count, like 7B or 7e9."
+                )
+        if batch_tokens is not None and not 1 <= batch_tokens <= tokens:
+            raise InputError(
+                f"A batch of {batch_tokens:g} tokens must lie between 1 and the run's."
+            )
+        prediction = Prediction(params=params, tokens=tokens)
+        if self.optima:
+            prediction = recommend(self.optima, params, tokens, batch_tokens)
+        if self.loss:
+            caveats = (*prediction.caveats, *self.loss.caveats_for(params, tokens))
+            prediction = prediction.replace(loss=self.loss.predict(params, tokens), caveats=caveats)
+        return prediction
+
+
+def fit_runs(
+    table: RunTable,
+    *,
+    prior: str = "published",
+    method: str = "default",
+    loss_law: str = "default",
+    seed: int = 0,
+) -> Fit:
+    """Fit the optima and the loss. Refuses only a table that supports neither."""
+    require_prior(prior)
+    require_method(method)
+    if loss_law not in LOSS_LAWS:
+        raise InputError(f"{loss_law!r} is not a loss law. Choose from: {', '.join(LOSS_LAWS)}.")
+    if not np.isfinite(table.loss).any():
+        raise InputError(
+            "The table has no finished run with a loss. `rungwise suggest` proposes the first ones."
+        )
+    optima, loss, caveats = None, None, []
+    try:
+        optima = fit_optima(table, prior=prior, method=method)
+        caveats += table_caveats(optima)
+    except InputError as refusal:
+        caveats.append(str(refusal))
+    try:
+        loss = fit_loss(table, law=loss_law, seed=seed)
+        caveats += loss.caveats
+    except InputError as refusal:
+        caveats.append(str(refusal))
+    if not (optima or loss):
+        raise InputError(" ".join(reversed(caveats)))
+    return Fit(
+        data_digest=digest(table),
+        runs=len(table),
+        params_convention=table.params_convention,
+        fitted_range=FittedRange(
+            params=(table.params.min(), table.params.max()),
+            tokens=(table.tokens.min(), table.tokens.max()),
+        ),
+        optima=optima,
+        loss=loss,
+        caveats=tuple(caveats),
+    )
+
+
+def digest(table: RunTable) -> str:
+    """SHA-256 of the numbers that were fitted, whatever the file's format or its rows' order."""
+    columns = (table.params, table.tokens, table.lr, table.batch_tokens, table.weight_decay)
+    numbers = np.nan_to_num([*columns, table.loss], nan=-1, posinf=-1)
+    return hashlib.sha256(numbers.T[np.lexsort(numbers)].astype("<f8").tobytes()).hexdigest()
