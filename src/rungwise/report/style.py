@@ -91,6 +91,12 @@ def shades(count: int) -> list[str]:
     return [colors.to_hex(rgba) for rgba in colormaps["viridis"](np.linspace(0.76, 0.06, count))]
 
 
+def blues(count: int) -> list[str]:
+    """The same in one hue, for a second kind of series on the same page."""
+    levels = np.linspace(0.98, 0.42, count)[::-1]
+    return [colors.to_hex(rgba) for rgba in colormaps["Blues"](levels)]
+
+
 def plain_number(value: float) -> str:
     """Three significant digits, with a short exponent where that is easier to read.
 

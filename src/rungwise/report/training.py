@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+TARGET = "target"  # the label of the run that checks the recipe
+
 
 @dataclass(frozen=True, kw_only=True)
 class Spend:

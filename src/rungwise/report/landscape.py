@@ -1,0 +1,199 @@
+"""Figures of the runs as measured: loss against one setting, and over rate and batch."""
+
+import numpy as np
+from matplotlib import colormaps
+from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
+from matplotlib.colors import BoundaryNorm, ListedColormap
+from matplotlib.figure import Figure
+from matplotlib.patches import Polygon
+
+from rungwise.core.counts import format_count
+from rungwise.core.runs import Floats, RunTable
+from rungwise.fit.cells import AXES, SAME_SETTING, Ints
+from rungwise.fit.loss.cells import best_rows, cluster
+from rungwise.report import style
+from rungwise.report.scene import (
+    MOST_SIZES,
+    QUANTITIES,
+    Scene,
+    legend_below,
+    mark_measured,
+    mark_target,
+    spread,
+)
+from rungwise.report.style import figure_style, log_axis, new_figure
+
+MOST_LENGTHS = 5
+MOST_VALUES = 20  # of one setting; more are pooled
+MOST_FAINT_RUNS = 40
+MOST_NUMBERED_TILES = 7  # along each side of a map
+PERCENT_STEPS = (0, 0.25, 0.5, 1, 2, 4, 8)
+PANEL = (style.THIRD[0], 2.9)
+_DIVERGED = {"marker": "x", "ls": "", "ms": 5, "mew": 1.4, "color": style.RED, "label": "diverged"}
+
+
+def cells_varying(scene: Scene, *settings: str) -> list[list[int]]:
+    """Per size, from short to long, the cells that vary these settings. Large tables are thinned."""
+    axes = [AXES.index(setting) for setting in settings]
+    cells = scene.cells
+    if not all(cells.swept[axis] for axis in axes):
+        return []
+    if settings == ("weight_decay",):
+        varies = np.zeros(len(cells), bool)
+        for cell in spread(np.flatnonzero(cells.spread()[:, axes[0]] > SAME_SETTING), 100):
+            varies[cell] = len(np.unique(_decay_slice(scene.cell_runs(cell)).weight_decay)) > 1
+    else:
+        varies = (cells.spread(with_diverged=True)[:, axes] > SAME_SETTING).all(axis=1)
+    numbers = np.intersect1d(np.flatnonzero(varies), cells.cell[cells.finished])
+    size = cells.scales[numbers, 0].round(6)
+    return [
+        spread(numbers[size == picked], MOST_LENGTHS)
+        for picked in spread(np.unique(size), MOST_SIZES)
+    ]
+
+
+@figure_style()
+def rung_figure(scene: Scene, cells: list[int]) -> Figure:
+    """Loss against rate for one size, with a line per length."""
+    figure, (axes,) = new_figure(PANEL)
+    series = [scene.cell_runs(cell) for cell in cells]
+    for runs, colour in zip(series, style.blues(len(cells)), strict=True):
+        _draw_profile(axes, runs, "lr", colour, format_count(runs.tokens.max()))
+    _frame_profiles(axes, scene, series, "lr")
+    axes.set_title(scene.size_name(series[0].params[0]).replace("width", "Width"))
+    legend_below(axes, columns=3)
+    return figure
+
+
+@figure_style()
+def transfer_figure(scene: Scene, setting: str = "lr") -> Figure:
+    """Loss against a setting, with a line per size at its longest length, and the target."""
+    figure, (axes,) = new_figure(PANEL)
+    draw_transfer(axes, scene, setting)
+    axes.set_title(f"{QUANTITIES[setting].title.removesuffix(' in tokens')}, by size")
+    legend_below(axes, columns=2)
+    return figure
+
+
+def draw_transfer(axes: Axes, scene: Scene, setting: str, *, with_loss: bool = False) -> None:
+    series = [scene.cell_runs(cells[-1]) for cells in cells_varying(scene, setting)]
+    if setting == "weight_decay":
+        series = list(map(_decay_slice, series))
+    for runs in series:
+        params = runs.params[0]
+        _draw_profile(axes, runs, setting, scene.size_colours([params])[0], scene.size_name(params))
+    target, losses = scene.target, []
+    if target and (chosen := getattr(target.recipe, setting)):
+        axes.axvspan(chosen.low, chosen.high, color=style.ORANGE, alpha=0.1, lw=0)
+        axes.axvline(chosen.value, color=style.ORANGE, lw=1.2, label="recommended")
+        if with_loss and target.recipe.loss:
+            mark_target(axes, chosen.value, target.recipe.loss, "target, predicted")
+            losses.append(target.recipe.loss.low)
+        if with_loss and target.measured_loss:
+            mark_measured(axes, chosen.value, target.measured_loss)
+            losses.append(target.measured_loss)
+    _frame_profiles(axes, scene, series, setting, *losses)
+
+
+def _pooled(values: Floats) -> Ints:
+    span = np.ptp(np.log(values))
+    return cluster(values, max(SAME_SETTING, np.expm1(span / MOST_VALUES / 1.5)))
+
+
+def _known(runs: RunTable, *settings: str) -> RunTable:
+    return runs.take(np.all([getattr(runs, setting) > 0 for setting in settings], axis=0))
+
+
+def _decay_slice(runs: RunTable) -> RunTable:
+    """The runs at the rate and batch where the most decays were tried."""
+    runs = _known(runs, "weight_decay")
+    if not np.isfinite(runs.loss).any():
+        return runs.take(np.zeros(len(runs), bool))
+    rate, batch = (_pooled(np.nan_to_num(held, nan=1)) for held in (runs.lr, runs.batch_tokens))
+    place = rate * (batch.max() + 1) + batch
+    tried = np.bincount(place[best_rows([place, _pooled(runs.weight_decay)], runs.loss)])
+    best = np.lexsort((runs.loss, -tried[place], np.isnan(runs.loss)))[0]
+    return runs.take(place == place[best])
+
+
+def _draw_profile(axes: Axes, runs: RunTable, setting: str, colour: str, label: str) -> None:
+    runs = _known(runs, setting)
+    if not np.isfinite(runs.loss).any():
+        return
+    values = getattr(runs, setting)
+    best = best_rows([_pooled(values)], runs.loss)
+    if len(runs) <= MOST_FAINT_RUNS:
+        axes.plot(values, runs.loss, "o", ms=3, mew=0, color=colour, alpha=0.3)
+    axes.plot(values[best], runs.loss[best], "o-", ms=3.5, lw=1.4, color=colour, label=label)
+    lowest = np.nanargmin(runs.loss)
+    axes.plot(values[lowest], runs.loss[lowest], "o", ms=8, mfc="none", mew=1, color=colour)
+
+
+def _frame_profiles(
+    axes: Axes, scene: Scene, series: list[RunTable], setting: str, *also_shown: float
+) -> None:
+    """Show the valleys and cut off the walls. Diverged runs sit along the top."""
+    floors = [np.nanmin(runs.loss) for runs in series]
+    bottom, highest = min(*floors, *also_shown, np.inf), max(floors)
+    tallest = max(np.nanmax(runs.loss) for runs in series)
+    top = min(tallest, highest + max(0.5 * (highest - min(floors)), 0.04 * highest))
+    margin = 0.07 * (top - bottom) or 0.01 * top
+    fallen = np.concatenate([getattr(runs, setting)[np.isnan(runs.loss)] for runs in series])
+    if len(fallen := fallen[fallen > 0]):
+        fallen = fallen[np.unique(_pooled(fallen), return_index=True)[1]]
+        axes.plot(fallen, np.full(len(fallen), top + margin), clip_on=False, **_DIVERGED)
+    quantity = QUANTITIES[setting]
+    log_axis(axes, "x", scene.label(setting), quantity.show, quantity.tick_base)
+    axes.set(ylim=(bottom - margin, top + margin), ylabel=scene.label("loss"))
+
+
+@figure_style()
+def map_figure(scene: Scene, cell: int) -> Figure:
+    """One cell's loss above its best, as a tile for each rate and batch that was tried."""
+    figure, (axes,) = new_figure(style.THIRD)
+    runs = _known(scene.cell_runs(cell), "lr", "batch_tokens")
+    column, row = _pooled(runs.lr), _pooled(runs.batch_tokens)
+    best = best_rows([column, row], runs.loss)
+    (left, right), (low, high) = _tile_edges(runs.lr, column), _tile_edges(runs.batch_tokens, row)
+    corners = np.transpose([[left, right, right, left], [low, low, high, high]])[best]
+    x, y = np.sqrt(corners[:, 0] * corners[:, 2]).T
+    percent = 100 * (runs.loss[best] / np.fmin.reduce(runs.loss) - 1)
+    colours = ListedColormap(colormaps["Blues_r"](np.linspace(0.08, 0.92, len(PERCENT_STEPS))))
+    tiles = PolyCollection(
+        list(corners),
+        array=percent,
+        cmap=colours.with_extremes(bad="#fcecec"),
+        norm=BoundaryNorm(PERCENT_STEPS, colours.N, extend="max"),
+        edgecolors="white",
+        linewidths=0.6,
+    )
+    axes.add_collection(tiles)
+    axes.plot(x[np.isnan(percent)], y[np.isnan(percent)], **_DIVERGED)
+    outline = corners[np.argsort(percent)[0]]
+    axes.add_patch(Polygon(outline, fill=False, ec=style.ORANGE, lw=2, zorder=3, clip_on=False))
+    if max(column.max(), row.max()) < MOST_NUMBERED_TILES:
+        for at_x, at_y, above in np.column_stack([x, y, percent])[np.isfinite(percent)]:
+            ink = "white" if above < 1 else style.INK
+            text = f"{above:.{int(above < 9.95)}f}" if above else "best"
+            axes.text(at_x, at_y, text, ha="center", va="center", size=7.5, color=ink)
+    else:
+        figure.colorbar(tiles, ax=axes, format="%g%%", aspect=25, pad=0.02).outline.set_visible(
+            False
+        )
+    log_axis(axes, "x", scene.label("lr"))
+    log_axis(axes, "y", scene.label("batch_tokens"), format_count, 2)
+    axes.set(xlim=(left.min(), right.max()), ylim=(low.min(), high.max()))
+    axes.grid(visible=False)
+    name = scene.size_name(runs.params[0]).replace("width", "Width")
+    axes.set_title(f"{name}, {format_count(runs.tokens.max())} tokens")
+    return figure
+
+
+def _tile_edges(values: Floats, pool: Ints) -> tuple[Floats, Floats]:
+    """Per run. Tiles meet halfway, but leave a gap where a step of the grid was skipped."""
+    centres = np.bincount(pool, np.log(values)) / np.bincount(pool)
+    gaps = np.diff(centres)
+    usual = np.median(gaps) if len(gaps) else np.log(2)
+    reach = np.minimum([usual, *gaps, usual], max(usual, np.log(2))) / 2
+    return np.exp(centres - reach[:-1])[pool], np.exp(centres + reach[1:])[pool]

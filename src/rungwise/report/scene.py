@@ -1,0 +1,124 @@
+"""What the figures of a table of runs share: its cells, names and colours, and the target."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from numpy.typing import ArrayLike, NDArray
+
+from rungwise.core.counts import format_count
+from rungwise.core.estimates import Estimate, Estimates
+from rungwise.core.runs import Floats, RunTable
+from rungwise.fit.cells import Cells, group_cells
+from rungwise.fit.loss.cells import SAME_SIZE, cluster
+from rungwise.fit.result import Fit
+from rungwise.report.style import GREEN, ORANGE, plain_number, shades
+
+MOST_SIZES = 6
+PARAMS_WORDS = {
+    "params": "parameters",
+    "params_non_embedding": "non-embedding parameters",
+    "active_params": "active parameters",
+}
+
+
+@dataclass(frozen=True)
+class Quantity:
+    title: str
+    show: Callable[[float], str]
+    tick_base: int = 10
+
+
+QUANTITIES = {
+    "lr": Quantity("Learning rate", plain_number),
+    "batch_tokens": Quantity("Batch in tokens", format_count, 2),
+    "weight_decay": Quantity("Weight decay", plain_number),
+    "loss": Quantity("Loss", "{:#.4g}".format),
+}
+
+
+@dataclass(frozen=True)
+class Target:
+    params: float
+    tokens: float
+    recipe: Estimates
+    measured_loss: float | None = None
+
+
+@dataclass(frozen=True)
+class Scene:
+    fit: Fit
+    table: RunTable
+    target: Target | None = None
+    axis_labels: dict[str, str] = field(default_factory=dict)  # where more is known of a unit
+
+    @cached_property
+    def cells(self) -> Cells:
+        return group_cells(self.table)
+
+    @cached_property
+    def runs(self) -> RunTable:
+        """The table, with NaN as the loss of every run that the fit counts as diverged."""
+        runs = self.table.take(self.cells.row)
+        runs.loss[~self.cells.finished] = np.nan
+        return runs
+
+    @cached_property
+    def sizes(self) -> Floats:
+        distinct = np.unique(self.table.params)
+        return distinct[np.unique(cluster(distinct, SAME_SIZE), return_index=True)[1]]
+
+    def cell_runs(self, cell: int) -> RunTable:
+        return self.runs.take(self.cells.cell == cell)
+
+    def label(self, quantity: str) -> str:
+        return self.axis_labels.get(quantity, QUANTITIES[quantity].title.lower())
+
+    def size_name(self, params: float) -> str:
+        """The width where that tells the sizes apart, and otherwise the count."""
+        widths = self.table.extra.get("width")
+        if widths is not None and widths.dtype.kind in "iuf":
+            distinct = np.unique(widths)
+            if len(distinct) == len(self.sizes) and np.isfinite(distinct).all():
+                return f"width {widths[np.abs(self.table.params - params).argmin()]:g}"
+        return f"N = {format_count(params)}"
+
+    def size_colours(self, params: ArrayLike) -> NDArray[np.str_]:
+        """One size has one colour in every figure."""
+        palette = np.array(shades(min(len(self.sizes), 24)))
+        places = np.linspace(0, len(palette) - 1, len(self.sizes))
+        return palette[np.interp(np.log(params), np.log(self.sizes), places).round().astype(int)]
+
+
+def spread(items: Sequence[Any] | NDArray[Any], most: int) -> list[Any]:
+    """At most so many, evenly picked, with the first and the last.
+
+    >>> spread(range(10), 4)
+    [0, 3, 6, 9]
+    """
+    places = np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)
+    return [items[place] for place in places]
+
+
+def error_bar(estimate: Estimate) -> list[list[float]]:
+    return [[max(0, estimate.value - estimate.low)], [max(0, estimate.high - estimate.value)]]
+
+
+def mark_measured(axes: Axes, x: float, loss: float) -> None:
+    axes.plot(x, loss, "*", ms=12, color=GREEN, mec="white", mew=0.5, zorder=7, label="measured")
+
+
+def mark_target(axes: Axes, x: float, y: Estimate, label: str) -> None:
+    axes.errorbar(x, y.value, error_bar(y), color=ORANGE, lw=1.3, capsize=3, zorder=5)
+    axes.plot(x, y.value, "D", ms=6, color=ORANGE, mec="white", mew=0.6, zorder=6, label=label)
+
+
+def legend_below(axes: Axes, *, columns: int = 3) -> None:
+    """Under the figure, where it hides no data."""
+    handles, labels = axes.get_legend_handles_labels()
+    once = dict(zip(labels, handles, strict=True))
+    if once and axes.figure:
+        axes.figure.legend(once.values(), once, loc="outside lower center", ncols=columns)

@@ -1,0 +1,212 @@
+"""Figures of the fitted laws: from the measured cells out to the target."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from rungwise.core.counts import format_count
+from rungwise.core.estimates import Estimate
+from rungwise.core.runs import Floats, RunTable
+from rungwise.fit.loss import LossFit
+from rungwise.fit.loss.cells import SAME_SIZE, best_cells, cluster
+from rungwise.fit.loss.frontier import SAME_BUDGET
+from rungwise.report import style
+from rungwise.report.landscape import draw_transfer
+from rungwise.report.scene import (
+    MOST_SIZES,
+    QUANTITIES,
+    Scene,
+    legend_below,
+    mark_measured,
+    mark_target,
+    spread,
+)
+from rungwise.report.style import figure_style, log_axis, new_figure, plain_number
+
+PANEL = (style.HALF[0], 3.5)
+MOST_POINTS = 300
+MOST_ERROR_BARS = 40
+MOST_BUDGETS = 8
+FEWEST_SIZES_PER_BUDGET = 4
+REACH_WITHOUT_TARGET = 4.0  # in tokens; its square in compute
+
+
+def has_trend(scene: Scene, quantity: str) -> bool:
+    return len(_measured(scene, quantity)) > 0
+
+
+@figure_style()
+def trend_figure(scene: Scene, quantity: str) -> Figure:
+    """ "lr", "batch_tokens", "weight_decay" or "loss" against tokens, with the target's band."""
+    figure, (axes,) = new_figure(PANEL)
+    _draw_trend(axes, scene, quantity)
+    axes.set_title(QUANTITIES[quantity].title.removesuffix(" in tokens"))
+    legend_below(axes)
+    return figure
+
+
+@figure_style()
+def overview_figure(scene: Scene) -> Figure:
+    """A sweep in one picture: the best rate across sizes, and the loss out to the target."""
+    figure, (left, right) = new_figure((style.WIDE[0], 3.7), columns=2)
+    draw_transfer(left, scene, "lr", with_loss=True)
+    left.set_title("The rate, from the ladder to the target")
+    _draw_trend(right, scene, "loss")
+    right.set_title("The loss, predicted before the target ran")
+    legend_below(left, columns=7)
+    return figure
+
+
+def _loss_cells(scene: Scene, law: LossFit) -> RunTable:
+    if law.frontier:  # its cells are the optima that it read off, and not runs
+        return best_cells(scene.runs.take(np.isfinite(scene.runs.loss)))
+    params, tokens, loss = np.array([(c.params, c.tokens, c.loss) for c in law.cells]).T
+    return RunTable.of(params=params, tokens=tokens, loss=loss)
+
+
+def _measured(scene: Scene, quantity: str) -> Floats:
+    """A row per cell: N, D, the value, and the two ends of its interval."""
+    if quantity == "loss":
+        if not scene.fit.loss:
+            return np.empty((0, 5))
+        runs = _loss_cells(scene, scene.fit.loss)
+        return np.column_stack([runs.params, runs.tokens, runs.loss, runs.loss, runs.loss])
+    rows = [
+        (cell.params, cell.tokens, found.value, found.low, found.high)
+        for cell in (scene.fit.optima.cells if scene.fit.optima else ())
+        if (found := getattr(cell, quantity))
+    ]
+    return np.reshape(rows, (-1, 5))
+
+
+def _columns(estimates: Sequence[Estimate | None]) -> Floats:
+    """Value, low and high; NaN where the fit gives no answer."""
+    return np.array([(e.value, e.low, e.high) if e else (np.nan,) * 3 for e in estimates]).T
+
+
+def _predicted(scene: Scene, quantity: str, params: float | Floats, tokens: Floats) -> Floats:
+    scales = np.broadcast(params, tokens)
+    if quantity == "loss" and scene.fit.loss:
+        return _columns([scene.fit.loss.predict(*scale) for scale in scales])
+    optima_only = scene.fit.model_copy(update={"loss": None})
+    return _columns([getattr(optima_only.predict(*scale), quantity) for scale in scales])
+
+
+def _draw_trend(axes: Axes, scene: Scene, quantity: str) -> None:
+    measured = _measured(scene, quantity)
+    params, tokens, value, low, high = np.array(spread(measured, MOST_POINTS)).T
+    colours = scene.size_colours(params)
+    if quantity != "loss" and len(params) <= MOST_ERROR_BARS:
+        axes.vlines(tokens, low, high, colors=list(colours), lw=0.9, alpha=0.55)
+    _draw_points(axes, tokens, value, colours)
+    size = cluster(measured[:, 0], SAME_SIZE)
+    for picked in spread(range(size.max() + 1), MOST_SIZES):
+        own_params, own_tokens = measured[size == picked, :2].T
+        lengths = np.geomspace(own_tokens.min() / 1.15, own_tokens.max() * 1.15, 7)
+        line = _predicted(scene, quantity, own_params[0], lengths)[0]
+        colour, name = scene.size_colours(own_params)[0], scene.size_name(own_params[0])
+        axes.plot(lengths, line, lw=1.1, color=colour, label=name)
+    _draw_band(axes, scene, quantity, measured)
+    log_axis(axes, "x", "training tokens", format_count)
+    if quantity == "loss":
+        axes.set_ylabel(scene.label(quantity))
+    else:
+        unit = QUANTITIES[quantity]
+        log_axis(axes, "y", scene.label(quantity), unit.show, unit.tick_base)
+
+
+def _draw_points(axes: Axes, x: Floats, y: Floats, colours: Sequence[str]) -> None:
+    for colour in np.unique(colours):
+        own = np.equal(colours, colour)
+        axes.plot(x[own], y[own], "o", ms=5 if len(x) < 60 else 3.2, mew=0, color=colour, zorder=3)
+
+
+def _draw_band(axes: Axes, scene: Scene, quantity: str, measured: Floats) -> None:
+    """For the target's size. Runs that cannot separate N from D get a band along their own line."""
+    target, by_compute = scene.target, measured[np.argsort(measured[:, 0] * measured[:, 1]), :2]
+    end = (target.params, target.tokens) if target else by_compute[-1] * REACH_WITHOUT_TARGET
+    lengths = [measured[:, 1].min(), measured[:, 1].max(), end[1]]
+    tokens = np.geomspace(min(lengths), max(lengths), 16)
+    band, label = _predicted(scene, quantity, end[0], tokens), f"N = {format_count(end[0])}"
+    if np.isnan(band[0]).mean() > 0.5:
+        params, tokens = np.geomspace(by_compute[0], end, 16).T
+        band, label = _predicted(scene, quantity, params, tokens), "N growing with D"
+    elif target:
+        label = "target's size"
+    if np.isfinite(band[0]).any():
+        axes.fill_between(tokens, band[1], band[2], color=style.ORANGE, alpha=0.13, lw=0)
+        axes.plot(tokens, band[0], "--", lw=1.3, color=style.ORANGE, label=label)
+    if target and (estimate := getattr(target.recipe, quantity)):
+        mark_target(axes, target.tokens, estimate, "predicted" if quantity == "loss" else "recipe")
+    if target and target.measured_loss and quantity == "loss":
+        mark_measured(axes, target.tokens, target.measured_loss)
+
+
+@figure_style()
+def frontier_figures(scene: Scene) -> list[Figure]:
+    """Against compute: the least loss, and the best size. None where the runs cannot tell."""
+    if not (law := scene.fit.loss):
+        return []
+    runs = _loss_cells(scene, law)
+    runs = runs.take(np.array(spread(np.argsort(runs.params * runs.tokens), MOST_POINTS)))
+    flops, target = 6 * runs.params * runs.tokens, scene.target
+    furthest = 6 * target.params * target.tokens if target else flops[-1] * REACH_WITHOUT_TARGET**2
+    budgets = np.geomspace(flops[0], max(furthest, flops[-1]), 20)
+    splits = [law.compute_optimal(budget) for budget in budgets]
+    if not any(splits):
+        return []
+    figures = []
+    for name, title in (("loss", "Least loss for a budget"), ("params", "Best size for a budget")):
+        figure, (axes,) = new_figure(PANEL)
+        value, low, high = _columns([split and getattr(split, name) for split in splits])
+        _draw_points(axes, flops, getattr(runs, name), scene.size_colours(runs.params))
+        for size in spread(np.unique(runs.params), 3):
+            colour = scene.size_colours([size])[0]
+            axes.plot([], [], "o", mew=0, color=colour, label=scene.size_name(size))
+        axes.fill_between(budgets, low, high, color=style.ORANGE, alpha=0.13, lw=0)
+        axes.plot(budgets, value, lw=1.5, color=style.ORANGE, zorder=4, label="compute-optimal")
+        log_axis(axes, "x", "training FLOPs (6ND)")
+        if name == "params":
+            log_axis(axes, "y", "N", format_count)
+        axes.set(ylabel=scene.label("loss") if name == "loss" else "N")
+        if target and (height := target.params if name == "params" else target.recipe.loss):
+            point = height if isinstance(height, Estimate) else _exactly(height)
+            mark_target(axes, 6 * target.params * target.tokens, point, "target")
+        axes.set_title(title)
+        legend_below(axes)
+        figures.append(figure)
+    return figures
+
+
+def _exactly(value: float) -> Estimate:
+    return Estimate(value=value, low=value, high=value)
+
+
+@figure_style()
+def isoflop_figure(scene: Scene) -> Figure | None:
+    """Loss against size at equal compute. None unless runs of several sizes share budgets."""
+    runs = best_cells(scene.runs.take(np.isfinite(scene.runs.loss) & (scene.runs.flops > 0)))
+    budget = cluster(runs.flops, SAME_BUDGET)
+    counts = np.bincount(budget)
+    shared = np.flatnonzero(counts >= max(FEWEST_SIZES_PER_BUDGET, counts.max(initial=0) / 3))
+    if not (law := scene.fit.loss) or len(shared) < 2:
+        return None
+    figure, (axes,) = new_figure(PANEL)
+    shown = spread(shared, MOST_BUDGETS)
+    for picked, colour in zip(shown, style.blues(len(shown)), strict=True):
+        own = runs.take(np.array(spread(np.flatnonzero(budget == picked), 30)))
+        label = plain_number(float(f"{np.median(own.flops):.2g}"))
+        axes.plot(own.params, own.loss, "o", ms=3.5, mew=0, color=colour, label=label)
+        flops = float(np.median(6 * own.params * own.tokens))
+        sizes = np.geomspace(own.params.min(), own.params.max(), 15)
+        line = _predicted(scene, "loss", sizes, flops / (6 * sizes))[0]
+        axes.plot(sizes, line, lw=1.1, color=colour)
+        if split := law.compute_optimal(flops):
+            axes.plot(split.params.value, split.loss.value, "D", ms=4, color=style.ORANGE, zorder=4)
+    log_axis(axes, "x", "N", format_count)
+    axes.set(ylabel=scene.label("loss"))
+    axes.set_title("Loss at equal FLOPs")
+    legend_below(axes, columns=4)
+    return figure
