@@ -26,8 +26,8 @@ ALIASES: dict[str, tuple[str, ...]] = {
         "token_count consumed_tokens num_input_tokens_seen",
         "d",
     ),
-    "flops": ("flop compute training_flop training_flops train_flops total_flops total_flos", "c"),
-    "lr": ("peak_lr max_lr peak_learning_rate max_learning_rate", "learning_rate base_lr"),
+    "flops": ("flop compute training_flop training_flops train_flops total_flops", "c"),
+    "lr": ("base_lr",),
     "batch_tokens": (
         "batch_size_tokens tokens_per_batch tokens_per_step global_batch_tokens batch_in_tokens "
         "batch_size_in_tokens",
@@ -71,6 +71,10 @@ _RANKS = {
     for rank, tier in enumerate((quantity, *tiers))
     for name in tier.split()
 }
+# These tie with `lr`: beside one of them, a tracker's `lr` is often the schedule's last value.
+_RANKS |= dict.fromkeys(
+    ("learningrate", "peaklr", "maxlr", "peaklearningrate", "maxlearningrate"), ("lr", 0)
+)
 
 
 @dataclass(frozen=True)
@@ -104,12 +108,19 @@ def recognise(column: str) -> Match | None:
         if name.replace("_", "") not in _RANKS and (unit := _UNIT_ENDING.fullmatch(name)):
             name, factor = unit[1], _UNIT_WORDS[unit[2]]
         quantity, rank = _RANKS.get(name.replace("_", ""), ("", 0))
-        vague = start > 0 and (quantity in LABELS or name in ("n", "d", "c", "na", "size"))
-        if quantity and not vague and (factor == 1 or quantity in COUNTS):
+        misleads = start > 0 and _misleads_when_nested(column, quantity, name)
+        if quantity and not misleads and (factor == 1 or quantity in COUNTS):
             lower_case_letter = len(name) == 1 and column.islower()  # d is often the width
             rank += _NESTED_RANK * (start > 0)
             return Match(quantity, column, factor, rank + lower_case_letter / 2)
     return None
+
+
+def _misleads_when_nested(column: str, quantity: str, name: str) -> bool:
+    logged_rate = quantity == "lr" and "/" in column  # the last value logged, not the peak
+    of_evaluation = set(plain_name(column).split("_")) & set(_LOSS_SPLITS.split())
+    vague = quantity in LABELS or name in ("n", "d", "c", "na", "size")
+    return logged_rate or vague or (bool(of_evaluation) and quantity != "loss")
 
 
 def find_column(name: str, header: Sequence[str]) -> str | None:

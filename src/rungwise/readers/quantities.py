@@ -105,12 +105,12 @@ def _over_six(found: Quantities, divisor: str) -> Floats:
 
 def _choose_size(found: Quantities) -> None:
     """N is `params` when present. Mapping `params` to another count keeps that count's name."""
-    present = [name for name in CONVENTIONS if found.has(name)]
+    present: list[ParamsConvention] = [name for name in CONVENTIONS if found.has(name)]
     filled = [name for name in present if np.isfinite(found.values[name]).any()]
     for name in (filled or present)[:1]:
         own = recognise(found.matches[name].column)
-        named = next((c for c in CONVENTIONS if own and own.quantity == c), "params")
-        found.convention = named if name == "params" else name
+        renamed = [c for c in CONVENTIONS if name == "params" and own and own.quantity == c]
+        found.convention = renamed[0] if renamed else name
         found.put("params", found.values[name], found.origins[name])
 
 
@@ -170,7 +170,7 @@ def require_plain_counts(found: Quantities) -> None:
     fewest, most = PLAUSIBLE_TOKENS_PER_PARAM
     both_small = size < 10 * SMALLEST_COUNT and length < 200 * SMALLEST_COUNT
     if size < SMALLEST_COUNT or ratio > most or both_small:
-        quantity = found.convention if "params" not in found.matches else "params"
+        quantity: str = found.convention if "params" not in found.matches else "params"
     elif length < SMALLEST_COUNT or ratio < fewest:
         quantity = "tokens" if "tokens" in found.matches else "flops"
     else:

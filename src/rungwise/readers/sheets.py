@@ -83,7 +83,8 @@ def _from_file(path: Path, expected: set[str]) -> Sheet:
     text = data.decode(json.detect_encoding(data), "backslashreplace")
     if "\0" in text:
         raise InputError(f"{path} is not a text file. Save it as {FORMATS}, with that extension.")
-    if suffix in (".json", ".jsonl", ".ndjson") or text.lstrip().startswith(("{", "[{")):
+    named_json = suffix in (".json", ".jsonl", ".ndjson") and text.strip()
+    if named_json or text.lstrip().startswith(("{", "[{")):
         return _from_json(str(path), text)
     return _from_delimited(str(path), text, expected)
 
@@ -150,6 +151,10 @@ def _below_header(name: str, rows: NumberedRows, expected: set[str]) -> Sheet:
     spill = len(filled[start][1])
     for number, cells in filled[start + 1 :]:
         if len(cells) < len(header) or any(cells[spill:]) or cells[: len(header)] == header:
+            if any("\n" in cell for cell in cells):
+                raise InputError(
+                    f"{name}: a quote opened above row {number} never closes. Mend it."
+                )
             ragged.append(number)
         else:
             lined_up.append((number, cells))
@@ -161,9 +166,9 @@ def _from_json(name: str, text: str) -> Sheet:
         content = json.loads(text)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data" and not name.lower().endswith((".jsonl", ".ndjson")):
-            raise
-        lines = [(number, line) for number, line in enumerate(text.split("\n"), 1) if line.strip()]
-        records = {number: _json_line(name, number, line) for number, line in lines}
+            raise _invalid_json(name, error.lineno, error) from None
+        lines = enumerate(io.StringIO(text, newline=None), 1)
+        records = {row: _json_line(name, row, line) for row, line in lines if line.strip()}
     else:
         records = dict(enumerate(_records(content), 1))
     if not all(isinstance(record, dict) for record in records.values()):
@@ -178,9 +183,11 @@ def _json_line(name: str, number: int, line: str) -> Any:
     try:
         return json.loads(line)
     except json.JSONDecodeError as error:
-        raise InputError(
-            f"{name}, line {number} is not valid JSON ({error.msg}). Mend or remove that line."
-        ) from None
+        raise _invalid_json(name, number, error) from None
+
+
+def _invalid_json(name: str, line: int, error: json.JSONDecodeError) -> InputError:
+    return InputError(f"{name}, line {line} is not valid JSON ({error.msg}). Mend or remove it.")
 
 
 def _records(content: Any) -> list[Any]:

@@ -1,5 +1,6 @@
 """Tables of runs, with an account of how each column was understood and each row was used."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -27,14 +28,16 @@ Mask = NDArray[np.bool_]
 
 TABLE_COLUMNS = ("params", "tokens", "flops", "lr", "batch_tokens", "weight_decay", "loss")
 DIVERGED = frozenset({"diverged", "divergent", "nan", "unstable"})
-UNFINISHED = frozenset(
-    "crashed failed failure fail error errored killed running pending queued scheduled preempted "
-    "preempting cancelled canceled stopped aborted interrupted incomplete unfinished pruned "
-    "timeout timed_out oom out_of_memory in_progress".split()
-)
+UNFINISHED = frozenset({
+    "crashed", "failed", "failure", "fail", "error", "errored", "killed", "running", "pending",
+    "queued", "scheduled", "preempted", "preempting", "cancelled", "canceled", "stopped", "aborted",
+    "interrupted", "incomplete", "unfinished", "pruned", "timeout", "timed_out", "oom",
+    "out_of_memory", "in_progress",
+})  # fmt: skip
 SUMMARY_ROWS = frozenset({"total", "totals", "sum", "average", "mean", "grand_total"})
 SEPARATE_EXPERIMENTS = ("dataset", "tokenizer", "optimizer", "experiment", "schedule")
 ROWS_LISTED = 10
+_BETTER_LOSS = re.compile(r"(smooth|e?val)[a-z]*.loss", re.IGNORECASE)
 
 
 class ColumnUse(Record):
@@ -112,7 +115,9 @@ def read_targets(source: Source, convention: ParamsConvention = "params") -> Run
     sheet = load_sheet(source)
     matches = _match(sheet, {})
     sizes = matches.get(convention) or matches.get("params")
-    counts = {name: matches[name] for name in ("tokens", "flops") if name in matches}
+    counts: dict[str, Match] = {
+        name: matches[name] for name in ("tokens", "flops") if name in matches
+    }
     found = read_quantities(sheet, {**counts, **({"params": sizes} if sizes else {})})
     require_plain_counts(found)
     params, tokens = found.values["params"], found.values["tokens"]
@@ -237,7 +242,7 @@ def _notes(sheet: Sheet) -> Mask:
     filled = sum(np.array([cell != "" for cell in cells]) for cells in sheet.columns.values())
     first = next(iter(sheet.columns.values()))
     summary = [len(c) < 15 and names.plain_name(c) in SUMMARY_ROWS for c in first]
-    return np.array(summary, dtype=bool) | (filled < 2)
+    return np.asarray(np.array(summary, dtype=bool) | (filled < 2))
 
 
 def _filtered_quantity(test: Filter, matches: Mapping[str, Match]) -> bool:
@@ -314,7 +319,7 @@ def _build_table(found: Quantities) -> tuple[RunTable, tuple[str, ...]]:
     table = RunTable(
         **numbers, trunk=_trunks(found), params_convention=found.convention, extra=extra
     )
-    return table, _loss_caveats(found)
+    return table, _choice_caveats(found)
 
 
 def _trunks(found: Quantities) -> NDArray[np.int64]:
@@ -330,7 +335,7 @@ def _trunks(found: Quantities) -> NDArray[np.int64]:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)
 
 
-def _loss_caveats(found: Quantities) -> tuple[str, ...]:
+def _choice_caveats(found: Quantities) -> tuple[str, ...]:
     if not found.has("loss"):
         return ()
     caveats, column = [], found.matches["loss"].column
@@ -339,11 +344,17 @@ def _loss_caveats(found: Quantities) -> tuple[str, ...]:
             f"{found.sheet.name}: runs with an empty loss ({empty:,}) count as diverged. If they "
             "never finished, remove them or add a status column."
         )
-    smoothed = [name for name in found.sheet.columns if "smooth" in name.casefold()]
-    if smoothed and column not in smoothed and found.matches["loss"].rank >= 0:
+    better = [name for name in found.sheet.columns if _BETTER_LOSS.fullmatch(name)]
+    if better and column not in better and found.matches["loss"].rank >= 0:
         caveats.append(
-            f"{found.sheet.name}: the loss is read from {column!r}. For the less noisy "
-            f'{smoothed[0]!r}, pass --column "loss={smoothed[0]}".'
+            f"{found.sheet.name}: the loss is read from {column!r}. If {better[0]!r} is the less "
+            f'noisy one, pass --column "loss={better[0]}".'
+        )
+    active = found.values.get("active_params", found.values["params"])
+    if (active < 0.9 * found.values["params"]).any():
+        caveats.append(
+            f"{found.sheet.name}: N counts all experts. To count the active parameters, pass "
+            f'--column "params={found.matches["active_params"].column}".'
         )
     return tuple(caveats)
 

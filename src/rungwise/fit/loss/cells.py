@@ -36,8 +36,12 @@ def best_rows(labels: list[NDArray[np.int64]], loss: Floats) -> NDArray[np.int64
 
 def best_cells(table: RunTable, *also_by: Floats) -> RunTable:
     """The best run of each size and length. Every loss must be finite."""
-    labels = [cluster(table.params, SAME_SIZE)]
-    labels += [cluster(values, SAME_LENGTH) for values in (table.tokens, *also_by)]
+    settings = np.array([table.lr, table.batch_tokens])
+    sweeps = np.isfinite(
+        settings
+    ).any()  # without settings, near neighbours are runs in their own right
+    labels = [cluster(table.params, SAME_SIZE * sweeps)]
+    labels += [cluster(values, SAME_LENGTH * sweeps) for values in (table.tokens, *also_by)]
     return table.take(best_rows(labels, table.loss))
 
 

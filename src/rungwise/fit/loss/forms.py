@@ -31,6 +31,7 @@ class Form:
     huber_delta: float = 1e-3
     for_extrapolation: bool = False  # favour large runs, and lean on the prior where the form errs
     drift: float = 0.012  # usual error of ln L, per e-fold of compute beyond the runs
+    draw_spread: float = 1.0  # of the bootstrap's noise; set so that intervals cover in simulation
 
     @property
     def free_count(self) -> int:
@@ -98,7 +99,8 @@ FORMS = {
         spread=(0.35, 3.0, 3.0, 0.12, 0.12, 0.25),
         huber_delta=0.01,
         for_extrapolation=True,
-        drift=0.003,
+        drift=0.002,
+        draw_spread=0.75,
     ),
     # Hoffmann et al. 2022 (arXiv:2203.15556), approach 3.
     "chinchilla": Form(name_coefficients=_chinchilla),

@@ -7,14 +7,15 @@ import numpy as np
 
 from rungwise.core.errors import InputError
 from rungwise.core.runs import Floats, RunTable
-from rungwise.fit.loss.cells import SAME_SIZE, cluster
+from rungwise.fit.loss.cells import SAME_SIZE, best_rows, cluster
 from rungwise.fit.loss.design import FEWEST_CELLS, Design, describe_run
 from rungwise.fit.loss.surface import DRAWS
 
 SAME_BUDGET = 0.1
 FEWEST_SIZES = 3
 _ENVELOPE_BUDGETS = 400
-_PARABOLA_RISE = 0.05  # the walls are no parabola beyond this rise of ln L
+_PARABOLA_RISE = 0.02  # the walls are lopsided beyond this rise of ln L
+_FEWEST_FOR_A_PARABOLA = 5
 
 
 @dataclass(frozen=True)
@@ -91,7 +92,6 @@ def _trained_slices(cells: RunTable) -> Iterator[Floats]:
     budget = cluster(cells.flops, SAME_BUDGET)
     for label in np.flatnonzero(np.bincount(budget) >= FEWEST_SIZES):
         runs = cells.take(budget == label)
-        runs = runs.take(np.argsort(runs.params))
         yield np.log([6 * runs.params * runs.tokens, runs.params, runs.loss])
 
 
@@ -106,17 +106,22 @@ def _interpolated_slices(cells: RunTable) -> Iterator[Floats]:
 
 
 def _vertex(log_flops: Floats, log_params: Floats, log_loss: Floats) -> Floats | None:
-    best = int(log_loss.argmin())
-    near = (log_loss <= log_loss[best] + _PARABOLA_RISE) | (
-        abs(np.arange(len(log_loss)) - best) < 2
-    )
-    offsets = log_params[near] - log_params[best]
-    if len(np.unique(offsets)) < FEWEST_SIZES:
+    """A parabola through the valley's floor; an Akima spline where few runs lie that low.
+
+    Porian et al. 2024 (arXiv:2406.19146) use the spline, which steep, uneven walls do not tilt.
+    """
+    from scipy.interpolate import Akima1DInterpolator
+
+    rows = best_rows([cluster(np.exp(log_params), SAME_SIZE)], log_loss)
+    log_flops, log_params, log_loss = log_flops[rows], log_params[rows], log_loss[rows]
+    if len(rows) < FEWEST_SIZES:
         return None
-    curvature, slope, level = np.polyfit(offsets, np.exp(log_loss[near]), 2)
-    if curvature <= 0 or not offsets[0] < (shift := -slope / (2 * curvature)) < offsets[-1]:
+    near = log_loss <= log_loss.min() + _PARABOLA_RISE
+    sizes = np.linspace(log_params[0], log_params[-1], 2001)
+    if near.sum() >= _FEWEST_FOR_A_PARABOLA:
+        curve = np.polynomial.Polynomial.fit(log_params[near], log_loss[near], 2)(sizes)
+    else:
+        curve = Akima1DInterpolator(log_params, log_loss)(sizes)
+    if not 0 < (best := int(curve.argmin())) < len(sizes) - 1:
         return None
-    size = log_params[best] + shift
-    return np.array(
-        [np.interp(size, log_params, log_flops), size, np.log(level + slope * shift / 2)]
-    )
+    return np.array([np.interp(sizes[best], log_params, log_flops), sizes[best], curve[best]])

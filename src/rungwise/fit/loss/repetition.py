@@ -1,11 +1,15 @@
 """What repeated tokens and excess parameters are worth (Muennighoff et al. 2023)."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from rungwise.core.errors import InputError
 from rungwise.core.runs import Floats, RunTable
 from rungwise.fit.loss.forms import ALPHA, BETA, LN_A, LN_B, log_loss
 from rungwise.fit.loss.solver import Problems, solve
 
+SINGLE_EPOCH = 1.02
 _DIFFERENCE_STEP = 1e-6
 _LOG_DECAY_BOUNDS = np.log([0.1, 0.1]), np.log([1000.0, 1000.0])
 
@@ -30,9 +34,19 @@ def _effective(total: Floats, fresh: Floats, decay: Floats) -> Floats:
     return fresh * (1 + decay * -np.expm1(-(total / fresh - 1) / decay))
 
 
-def fit_decay_constants(base: Floats, runs: RunTable, weights: Floats | None = None) -> Floats:
+def fit_repetition(table: RunTable, single_epoch: Mapping[str, float]) -> dict[str, float]:
+    """R_D and R_N for a known single-epoch law, given as E, A, B, alpha and beta."""
+    runs = table.take(np.isfinite(table.loss))
+    if not (runs.tokens > SINGLE_EPOCH * unique_tokens(runs)).any():
+        raise InputError("No run repeats its data. Add a unique_tokens column, and such runs.")
+    scales = np.log([single_epoch[name] for name in ("E", "A", "B")])
+    base = np.array([*scales, single_epoch["alpha"], single_epoch["beta"], 1])
+    r_d, r_n = np.exp(fit_decay_constants(base, runs, np.ones((1, len(runs))))[0]).tolist()
+    return {"R_D": r_d, "R_N": r_n}
+
+
+def fit_decay_constants(base: Floats, runs: RunTable, weights: Floats) -> Floats:
     """(ln R_D, ln R_N) for each row of `weights`, with the single-epoch law `base` held fixed."""
-    weights = np.ones((1, len(runs))) if weights is None else weights
 
     def model(decays: Floats) -> tuple[Floats, Floats]:
         shifts = _DIFFERENCE_STEP * np.array([[0, 0], [1, 0], [0, 1]])

@@ -10,6 +10,7 @@ from rungwise.core.runs import Floats, RunTable
 from rungwise.fit.loss import forms
 from rungwise.fit.loss.forms import ALPHA, BETA, LN_A, LN_B, LN_E, Form
 from rungwise.fit.loss.repetition import (
+    SINGLE_EPOCH,
     fit_decay_constants,
     log_loss_with_repeats,
     unique_tokens,
@@ -17,13 +18,13 @@ from rungwise.fit.loss.repetition import (
 from rungwise.fit.loss.solver import Problems, solve
 
 DRAWS = 200
-SINGLE_EPOCH = 1.02
 
 USUAL_NOISE = 0.003  # of ln L between seeds; counts as one residual
 OUTLIER_RESIDUAL = 0.03
 UNDERTRAINED_TOKENS_PER_PARAM = 3.0  # a run this short has half the weight
 _TRUSTING_SCALE = 1e-3
 _MISFIT_INFLATION = 15.0
+_SMOOTH_CORRELATION = 0.4
 _LARGEST_INFLATED_SCALE = 0.03
 
 
@@ -141,8 +142,7 @@ class _ScaledCells:
         neighbours = np.argsort(distances, axis=1, kind="stable")[:, 1:3]
         shared = (weights * clipped * clipped[neighbours].mean(axis=1)).sum()
         correlation = shared / max((weights * clipped**2).sum(), 1e-30)
-        # Fitting leaves independent noise slightly anticorrelated.
-        return float(np.clip((correlation + 0.15) / 0.4, 0, 1))
+        return float(np.clip(correlation / _SMOOTH_CORRELATION, 0, 1))
 
     def draws(
         self, theta: Floats, weights: Floats, shifts: Floats, rng: np.random.Generator
@@ -150,12 +150,13 @@ class _ScaledCells:
         """Refits to the fitted surface plus fresh noise, each with a prior drawn afresh."""
         residuals = self.residuals(theta)
         weights = weights * OUTLIER_RESIDUAL / np.maximum(np.abs(residuals), OUTLIER_RESIDUAL)
-        noise = rng.standard_normal(shifts.shape) / np.sqrt(weights)
+        noise = shifts + rng.standard_normal(shifts.shape) / np.sqrt(weights)
+        prior_noise = rng.standard_normal((DRAWS, len(theta))) * self.form.spread
         problems = replace(
             self.problems(weights, DRAWS),
-            observed=self.observed + residuals + shifts + noise,
+            observed=self.observed + residuals + self.form.draw_spread * noise,
             huber_delta=1e3,
-            centre=theta + rng.standard_normal((DRAWS, len(theta))) * self.form.spread,
+            centre=theta + self.form.draw_spread * prior_noise,
         )
         if self.form.tied:
             problems.centre[:, self.form.tied[1]] = problems.centre[:, self.form.tied[0]]
