@@ -28,7 +28,7 @@ def curves_figure(curves: Sequence[Curve]) -> Figure:
         axes.plot(tokens[-1:], loss[-1:], "o", ms=4, color=colours[curve.label])
     log_axis(axes, "x", "training tokens", format_count)
     axes.set_ylabel("training loss (nats per token)")
-    legend_below(axes, columns=6)
+    legend_below(figure)
     return figure
 
 

@@ -10,6 +10,7 @@ from rungwise.core.plan import Plan
 from rungwise.fit.recommend import Prediction
 from rungwise.fit.result import Fit
 from rungwise.report.page import Block, Highlight, Highlights, Table
+from rungwise.report.plan_tables import groups_table
 from rungwise.report.scene import PARAMS_WORDS, QUANTITIES
 from rungwise.report.style import plain_number
 from rungwise.report.training import TARGET, Spend
@@ -40,7 +41,7 @@ def describe_scale(fit: Fit, params: float, tokens: float) -> str:
 def recipe_cards(recipe: Estimates) -> list[Highlight]:
     return [
         Highlight(
-            "Predicted loss" if name == "loss" else quantity.title,
+            {"loss": "Predicted loss", "batch_tokens": "Batch in tokens"}.get(name, quantity.title),
             quantity.show(estimate.value),
             f"90%: {interval(name, estimate)}",
         )
@@ -100,7 +101,7 @@ def targets_table(fit: Fit, predictions: Sequence[Prediction]) -> Table:
     ]
     cut = f", the first {len(shown)} of {len(predictions):,}" * (len(predictions) > len(shown))
     header = [PARAMS_WORDS[fit.params_convention].capitalize(), "Tokens"]
-    header += [QUANTITIES[name].title for name in names]
+    header += [LAW_NAMES.get(name, QUANTITIES[name].title) for name in names]
     return Table(header, rows, f"The targets{cut}, with 90% intervals.", range(1, len(header)))
 
 
@@ -113,7 +114,7 @@ def verdict(predicted: Estimate | None, measured: float) -> Highlight:
     return Highlight("Measured loss", value, detail, "good" if inside else "bad")
 
 
-def laws(fit: Fit) -> list[Block]:
+def optima_laws(fit: Fit) -> list[Block]:
     def exponent(estimate: Estimate) -> str:
         return f"{estimate.value:.2f} ({estimate.low:.2f} to {estimate.high:.2f})"
 
@@ -132,14 +133,18 @@ def laws(fit: Fit) -> list[Block]:
         origin = f"At N = {format_count(first.params)}, D = {format_count(first.tokens)}"
         caption = "The optima as power laws in size N and tokens D, with 90% intervals."
         if "timescale" in powers:
-            caption += " The timescale is 1 / (rate × weight decay × steps)."
+            caption += " The timescale is 1 / (rate x weight decay x steps)."
         blocks.append(
             Table(["", origin, "Exponent of N", "Exponent of D"], rows, caption, (1, 2, 3))
         )
-    if fit.loss and (coefficients := fit.loss.coefficients):
-        listed = ", ".join(f"{name} = {value:.4g}" for name, value in coefficients.items())
-        blocks.append(f"The {fit.loss.law} loss law has {listed}.")
     return blocks
+
+
+def loss_law(fit: Fit) -> list[Block]:
+    if not (fit.loss and fit.loss.coefficients):
+        return []
+    listed = ", ".join(f"{name} = {value:.4g}" for name, value in fit.loss.coefficients.items())
+    return [f"The {fit.loss.law} loss law has {listed}."]
 
 
 def backtests(fit: Fit) -> list[Block]:
@@ -148,7 +153,7 @@ def backtests(fit: Fit) -> list[Block]:
         weights = fit.optima.weights
         header = ["Estimator", "Share in the recipe"]
         header += [
-            f"Held out: {t.held_out} ({t.cells} cells, {t.reach:.2g}× the compute)" for t in tests
+            f"Held out: {t.held_out} ({t.cells} cells, {t.reach:.2g}x the compute)" for t in tests
         ]
         rows = [
             [name, f"{weights[name]:.0%}" if name in weights else ""]
@@ -166,8 +171,8 @@ def backtests(fit: Fit) -> list[Block]:
             [
                 *map(format_count, (run.params, run.tokens)),
                 *map(show, (run.predicted, run.measured)),
+                f"{run.error:+.2%}",
             ]
-            + [f"{run.error:+.2%}"]
             for run in held_out
         ]
         caption = (
@@ -181,7 +186,7 @@ def backtests(fit: Fit) -> list[Block]:
     return blocks
 
 
-def settings_table(plan: Plan) -> Table:
+def settings_tables(plan: Plan) -> list[Block]:
     """What the recipe assumes, beside its estimated numbers."""
     settings, shape, rows = plan.settings, plan.target.shape, []
     schedule, rule = settings.schedule, settings.parametrization
@@ -210,7 +215,13 @@ def settings_table(plan: Plan) -> Table:
         ["Optimizer", optimizer + f", z-loss {settings.z_loss:g}" * bool(settings.z_loss)],
         ["Parametrization", rule.kind.replace("mup", "muP") + base],
     ]
-    return Table(["The rest of the run", ""], rows)
+    tables: list[Block] = [Table(["The rest of the run", ""], rows)]
+    if rule.kind != "standard":
+        title, header, groups = groups_table(plan)
+        tables.append(
+            Table([name.capitalize() for name in header], groups, f"{title}.", range(1, 5))
+        )
+    return tables
 
 
 def compute_spent(spend: Sequence[Spend], plan: Plan) -> list[Block]:
@@ -221,12 +232,14 @@ def compute_spent(spend: Sequence[Spend], plan: Plan) -> list[Block]:
         cards.append(Highlight("The ladder", plain_number(flops), f"FLOPs, for {trials:,} runs"))
         if shape:
             times = flops / (shape.flops_per_token(plan.target.seq_len) * plan.target.tokens)
-            cards.append(Highlight("Against the target", f"{times:.3g}×", "the cost of one run"))
+            cards.append(Highlight("Against the target", f"{times:.3g}x", "the cost of one run"))
         saved = 1 - flops / sum(part.flops_from_scratch for part in ladder)
         cards.append(Highlight("Saved by shared trunks", f"{saved:.0%}", "of runs from scratch"))
     rows = [
-        [part.label, f"{part.trials:,}", f"{part.diverged:,}"]
-        + [
+        [
+            part.label,
+            f"{part.trials:,}",
+            f"{part.diverged:,}",
             *map(plain_number, (part.flops, part.flops_from_scratch)),
             _duration(part.seconds),
             part.note,

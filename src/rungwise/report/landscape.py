@@ -22,19 +22,18 @@ from rungwise.report.scene import (
     mark_target,
     spread,
 )
-from rungwise.report.style import figure_style, log_axis, new_figure
+from rungwise.report.style import Size, figure_style, log_axis, new_figure
 
 MOST_LENGTHS = 5
 MOST_VALUES = 20  # of one setting; more are pooled
 MOST_FAINT_RUNS = 40
 MOST_NUMBERED_TILES = 7  # along each side of a map
 PERCENT_STEPS = (0, 0.25, 0.5, 1, 2, 4, 8)
-PANEL = (style.THIRD[0], 2.9)
 _DIVERGED = {"marker": "x", "ls": "", "ms": 5, "mew": 1.4, "color": style.RED, "label": "diverged"}
 
 
 def cells_varying(scene: Scene, *settings: str) -> list[list[int]]:
-    """Per size, from short to long, the cells that vary these settings. Large tables are thinned."""
+    """Per size, from short to long, some of the cells that vary these settings."""
     axes = [AXES.index(setting) for setting in settings]
     cells = scene.cells
     if not all(cells.swept[axis] for axis in axes):
@@ -54,25 +53,25 @@ def cells_varying(scene: Scene, *settings: str) -> list[list[int]]:
 
 
 @figure_style()
-def rung_figure(scene: Scene, cells: list[int]) -> Figure:
+def rung_figure(scene: Scene, cells: list[int], size: Size = style.HALF) -> Figure:
     """Loss against rate for one size, with a line per length."""
-    figure, (axes,) = new_figure(PANEL)
+    figure, (axes,) = new_figure(size)
     series = [scene.cell_runs(cell) for cell in cells]
     for runs, colour in zip(series, style.blues(len(cells)), strict=True):
         _draw_profile(axes, runs, "lr", colour, format_count(runs.tokens.max()))
     _frame_profiles(axes, scene, series, "lr")
     axes.set_title(scene.size_name(series[0].params[0]).replace("width", "Width"))
-    legend_below(axes, columns=3)
+    legend_below(figure)
     return figure
 
 
 @figure_style()
-def transfer_figure(scene: Scene, setting: str = "lr") -> Figure:
+def transfer_figure(scene: Scene, setting: str, size: Size = style.HALF) -> Figure:
     """Loss against a setting, with a line per size at its longest length, and the target."""
-    figure, (axes,) = new_figure(PANEL)
+    figure, (axes,) = new_figure(size)
     draw_transfer(axes, scene, setting)
-    axes.set_title(f"{QUANTITIES[setting].title.removesuffix(' in tokens')}, by size")
-    legend_below(axes, columns=2)
+    axes.set_title(f"{QUANTITIES[setting].title}, by size")
+    legend_below(figure)
     return figure
 
 
@@ -140,6 +139,9 @@ def _frame_profiles(
     top = min(tallest, highest + max(0.5 * (highest - min(floors)), 0.04 * highest))
     margin = 0.07 * (top - bottom) or 0.01 * top
     fallen = np.concatenate([getattr(runs, setting)[np.isnan(runs.loss)] for runs in series])
+    if setting != "lr":  # usually the rate was at fault
+        finished = [getattr(runs, setting)[np.isfinite(runs.loss)] for runs in series]
+        fallen = np.setdiff1d(fallen, np.concatenate(finished))
     if len(fallen := fallen[fallen > 0]):
         fallen = fallen[np.unique(_pooled(fallen), return_index=True)[1]]
         axes.plot(fallen, np.full(len(fallen), top + margin), clip_on=False, **_DIVERGED)
@@ -149,9 +151,9 @@ def _frame_profiles(
 
 
 @figure_style()
-def map_figure(scene: Scene, cell: int) -> Figure:
+def map_figure(scene: Scene, cell: int, size: Size = style.HALF) -> Figure:
     """One cell's loss above its best, as a tile for each rate and batch that was tried."""
-    figure, (axes,) = new_figure(style.THIRD)
+    figure, (axes,) = new_figure(size)
     runs = _known(scene.cell_runs(cell), "lr", "batch_tokens")
     column, row = _pooled(runs.lr), _pooled(runs.batch_tokens)
     best = best_rows([column, row], runs.loss)

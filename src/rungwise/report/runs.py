@@ -14,6 +14,7 @@ from rungwise.report import findings, landscape, trends
 from rungwise.report.curves import curves_figure
 from rungwise.report.page import Block, Bullets, Figures, Highlight, Highlights, Section, write_page
 from rungwise.report.scene import MOST_SIZES, PARAMS_WORDS, QUANTITIES, Scene, Target, spread
+from rungwise.report.style import panel_size
 from rungwise.report.training import TARGET, Curve, Spend
 
 MOST_CAVEATS = 40
@@ -27,8 +28,9 @@ def write_fit_report(
     largest = max(answered, key=lambda p: p.params * p.tokens, default=None)
     scene = Scene(fit, table, largest and Target(largest.params, largest.tokens, largest))
     title, recipe = f"Scaling laws from {len(table):,} runs", list[Block]()
+    heading = "Recipe" if fit.optima else "Prediction"
     if largest:
-        title = f"Recipe for {findings.describe_scale(fit, largest.params, largest.tokens)}"
+        title = f"{heading} for {findings.describe_scale(fit, largest.params, largest.tokens)}"
         recipe += [
             Highlights(findings.recipe_cards(largest)),
             findings.recipe_table(largest, findings.fitted_sources(fit), largest),
@@ -37,9 +39,11 @@ def write_fit_report(
         recipe.append(findings.targets_table(fit, predictions))
     caveats = [caveat for prediction in predictions for caveat in prediction.caveats]
     sections = [
-        Section("Recipe", recipe),
-        *_evidence(scene),
-        _compute_optimal(scene),
+        Section(heading, recipe),
+        _profiles(scene),
+        _maps(scene),
+        Section("Extrapolation", _trends(scene, AXES) + findings.optima_laws(fit)),
+        _loss_and_compute(scene),
         Section("Tested on held-out runs", findings.backtests(fit)),
         _caveats([*fit.caveats, *caveats]),
     ]
@@ -68,8 +72,9 @@ def write_sweep_report(
     recipe: list[Block] = [
         Highlights(cards),
         findings.recipe_table(plan.recipe, plan.sources, prediction),
-        findings.settings_table(plan),
+        *findings.settings_tables(plan),
     ]
+    laws = findings.optima_laws(fit) + findings.loss_law(fit)
     drawn = [curve for curve in curves if len(curve.tokens)]
     caption = (
         "The best run of each rung. Shorter runs leave the shared trunk where their decay starts. "
@@ -77,7 +82,9 @@ def write_sweep_report(
     )
     sections = [
         Section("Recipe", recipe),
-        *_evidence(scene),
+        _profiles(scene),
+        _maps(scene),
+        Section("Extrapolation", _trends(scene, QUANTITIES) + laws),
         Section("Tested on held-out runs", findings.backtests(fit)),
         Section("Training curves", _figures([curves_figure(drawn)] if drawn else [], caption)),
         Section("Compute spent", findings.compute_spent(spend, plan)),
@@ -108,66 +115,64 @@ def _describe_runs(scene: Scene) -> str:
 
     fit, diverged = scene.fit, int((~scene.cells.finished).sum())
     return (
-        f"Fitted to {fit.runs:,} runs with {extent(*fit.fitted_range.params)} "
-        f"{PARAMS_WORDS[fit.params_convention]} (N) and {extent(*fit.fitted_range.tokens)} tokens "
-        f"(D), of which {diverged or 'none':{',' if diverged else ''}} diverged. A cell is one size "
-        "at one length."
+        f"Fitted to {fit.runs:,} runs{f' ({diverged:,} diverged)' if diverged else ''} with "
+        f"{extent(*fit.fitted_range.params)} {PARAMS_WORDS[fit.params_convention]} (N) and "
+        f"{extent(*fit.fitted_range.tokens)} tokens (D). A cell is one size at one length."
     )
 
 
-def _evidence(scene: Scene) -> list[Section]:
+def _profiles(scene: Scene) -> Section:
     rungs = landscape.cells_varying(scene, "lr")
-    swept = [name for name in AXES if landscape.cells_varying(scene, name)]
-    profiles = _figures(
-        [landscape.rung_figure(scene, cells) for cells in rungs],
+    drawn = sum(map(len, rungs))
+    by_length = _figures(
+        [landscape.rung_figure(scene, cells, panel_size(len(rungs))) for cells in rungs],
         "One line per length in tokens, through the best run at each rate. Rings mark the lowest "
-        "loss, faint dots other settings or seeds, and crosses the rates at which a run diverged."
-        + _thinning_note(scene),
+        "loss, and any faint dots are other settings or seeds."
+        + f" {drawn} of {len(scene.cells):,} cells are drawn."
+        * (drawn < len(scene.cells)),
     )
-    profiles += _figures(
-        [landscape.transfer_figure(scene, name) for name in swept],
-        "Each size at its longest length. Weight decay is compared at one rate and batch."
-        + " The shaded band is the 90% interval of the target's optimum." * bool(scene.target),
+    swept = [name for name in AXES if landscape.cells_varying(scene, name)]
+    by_size = _figures(
+        [landscape.transfer_figure(scene, name, panel_size(len(swept))) for name in swept],
+        "One line per size, at the longest length that varies the setting."
+        + " Weight decay is compared at one rate and batch." * ("weight_decay" in swept)
+        + " The band is the 90% interval of the target's optimum." * bool(scene.target),
     )
-    maps = _figures(
-        [landscape.map_figure(scene, cell) for cell in _mapped_cells(scene)],
-        "Loss above the cell's best, in percent: darker is better. The best run is outlined, "
-        "crosses diverged, and blanks were not tried.",
-    )
-    extrapolation = _figures(
-        [trends.trend_figure(scene, name) for name in QUANTITIES if trends.has_trend(scene, name)],
-        "Dots are what each cell's runs show, and lines what the fit gives for a size. The band is "
-        "the 90% interval."
-        + " A recommended setting leans to the safe side of its optimum."
-        * bool(scene.fit.optima),
-    )
-    return [
-        Section("Loss against each setting", profiles),
-        Section("Rate and batch together", maps),
-        Section("Extrapolation", extrapolation + findings.laws(scene.fit)),
-    ]
+    return Section("Loss against each setting", by_length + by_size)
 
 
-def _thinning_note(scene: Scene) -> str:
-    shown = sum(map(len, landscape.cells_varying(scene, "lr")))
-    return f" {shown} of {len(scene.cells):,} cells are drawn." * (shown < len(scene.cells))
-
-
-def _mapped_cells(scene: Scene) -> list[int]:
-    """The longest of each size, or every length where there are few sizes."""
+def _maps(scene: Scene) -> Section:
+    """The longest run of each size, or every length where there are few sizes."""
     by_size = landscape.cells_varying(scene, "lr", "batch_tokens")
-    if len(by_size) >= 3:
-        return [cells[-1] for cells in by_size]
-    return spread([cell for cells in by_size for cell in cells], MOST_SIZES)
+    shown = [cell for cells in by_size for cell in (cells[-1:] if len(by_size) > 2 else cells)]
+    shown = spread(shown, MOST_SIZES)
+    figures = [landscape.map_figure(scene, cell, panel_size(len(shown))) for cell in shown]
+    caption = (
+        "Loss above the cell's best, in percent: darker is better. The best run is outlined, "
+        "crosses diverged, and blanks were not tried."
+    )
+    return Section("Rate and batch together", _figures(figures, caption))
 
 
-def _compute_optimal(scene: Scene) -> Section:
-    figures = trends.frontier_figures(scene)
-    caption = "Dots are the best run of each cell. Bands are 90% intervals."
+def _trends(scene: Scene, quantities: Iterable[str]) -> list[Block]:
+    names = [name for name in quantities if trends.has_trend(scene, name)]
+    return _figures(
+        [trends.trend_figure(scene, name, panel_size(len(names))) for name in names],
+        "Dots are where the fit places each cell's optimum"
+        + ", and for the loss its best run" * ("loss" in names)
+        + ". Lines are what it would recommend, which leans to the safe side. Bars and bands are "
+        "90% intervals.",
+    )
+
+
+def _loss_and_compute(scene: Scene) -> Section:
+    figures = [trends.trend_figure(scene, "loss")] if scene.fit.loss else []
+    figures += trends.frontier_figures(scene)
+    caption = "Dots are the best run of each cell, lines the fitted law, and bands 90% intervals."
     if isoflop := trends.isoflop_figure(scene):
         figures.append(isoflop)
-        caption += " At equal FLOPs, lines are the fitted law and diamonds its best sizes."
-    return Section("Splitting a budget", _figures(figures, caption))
+        caption += " At equal FLOPs, diamonds mark the law's best sizes."
+    return Section("Loss and compute", _figures(figures, caption) + findings.loss_law(scene.fit))
 
 
 def _figures(figures: Sequence[Figure], caption: str) -> list[Block]:

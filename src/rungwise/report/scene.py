@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 from numpy.typing import ArrayLike, NDArray
 
 from rungwise.core.counts import format_count
@@ -18,6 +19,7 @@ from rungwise.fit.result import Fit
 from rungwise.report.style import GREEN, ORANGE, plain_number, shades
 
 MOST_SIZES = 6
+LEGEND_ROW_INCHES = 0.15
 PARAMS_WORDS = {
     "params": "parameters",
     "params_non_embedding": "non-embedding parameters",
@@ -34,7 +36,7 @@ class Quantity:
 
 QUANTITIES = {
     "lr": Quantity("Learning rate", plain_number),
-    "batch_tokens": Quantity("Batch in tokens", format_count, 2),
+    "batch_tokens": Quantity("Batch", format_count, 2),
     "weight_decay": Quantity("Weight decay", plain_number),
     "loss": Quantity("Loss", "{:#.4g}".format),
 }
@@ -75,7 +77,8 @@ class Scene:
         return self.runs.take(self.cells.cell == cell)
 
     def label(self, quantity: str) -> str:
-        return self.axis_labels.get(quantity, QUANTITIES[quantity].title.lower())
+        usual = QUANTITIES[quantity].title.lower() + " in tokens" * (quantity == "batch_tokens")
+        return self.axis_labels.get(quantity, usual)
 
     def size_name(self, params: float) -> str:
         """The width where that tells the sizes apart, and otherwise the count."""
@@ -116,9 +119,12 @@ def mark_target(axes: Axes, x: float, y: Estimate, label: str) -> None:
     axes.plot(x, y.value, "D", ms=6, color=ORANGE, mec="white", mew=0.6, zorder=6, label=label)
 
 
-def legend_below(axes: Axes, *, columns: int = 3) -> None:
-    """Under the figure, where it hides no data."""
-    handles, labels = axes.get_legend_handles_labels()
-    once = dict(zip(labels, handles, strict=True))
-    if once and axes.figure:
-        axes.figure.legend(once.values(), once, loc="outside lower center", ncols=columns)
+def legend_below(figure: Figure) -> None:
+    """Of the first axes. The figure grows to hold it, so that neighbours keep equal plots."""
+    handles, labels = figure.axes[0].get_legend_handles_labels()
+    if not (once := dict(zip(labels, handles, strict=True))):
+        return
+    entry_inches = 0.36 + 0.062 * np.quantile(list(map(len, once)), 0.75)
+    rows = -(-len(once) // max(1, int(figure.get_figwidth() / entry_inches)))
+    figure.legend(once.values(), once, loc="outside lower center", ncols=-(-len(once) // rows))
+    figure.set_figheight(figure.get_figheight() + rows * LEGEND_ROW_INCHES)

@@ -21,6 +21,8 @@ GREEN = "#12805c"
 RED = "#c0262d"  # what diverged
 PALETTE = (BLUE, ORANGE, GREEN, "#8250b5", "#b58a00", "#0e8fa3", "#c2477f", MUTED)
 
+Size = tuple[float, float]
+
 # Sizes in inches at which text matches the page's: a full row, half of one, a third of one.
 WIDE = (8.4, 3.4)
 HALF = (4.2, 3.2)
@@ -77,11 +79,16 @@ class _StyledFigure(Figure):
 
 
 def new_figure(
-    size: tuple[float, float] = HALF, *, rows: int = 1, columns: int = 1, **sharing: Any
+    size: Size = HALF, *, rows: int = 1, columns: int = 1, **sharing: Any
 ) -> tuple[Figure, list[Axes]]:
     """A figure that needs no pyplot, and its axes row by row."""
     figure = _StyledFigure(figsize=size, layout="constrained")
     return figure, list(figure.subplots(rows, columns, squeeze=False, **sharing).flat)
+
+
+def panel_size(count: int) -> Size:
+    """The size at which so many figures fill their rows best."""
+    return HALF if count in (1, 2, 4) else THIRD
 
 
 def shades(count: int) -> list[str]:
@@ -103,7 +110,7 @@ def plain_number(value: float) -> str:
     >>> plain_number(0.0156), plain_number(0.00025), plain_number(5.76e23), plain_number(1500)
     ('0.0156', '2.5e-4', '5.76e23', '1,500')
     """
-    if value == 0 or 1e-3 <= abs(value) < 1e5 or not np.isfinite(value):
+    if value == 0 or 1e-2 <= abs(value) < 1e5 or not np.isfinite(value):
         return f"{float(f'{value:.3g}'):,g}"
     digits, exponent = f"{value:.2e}".split("e")
     return f"{float(digits):g}e{int(exponent)}"
@@ -121,20 +128,22 @@ def log_axis(
 
 
 class _RoundTicks(ticker.LogLocator):
-    MOST = 6
-
     def __init__(self, base: int) -> None:
         super().__init__(base)
         self._radix = base
 
     def tick_values(self, vmin: float, vmax: float) -> Any:
+        # matplotlib counts room for short labels; these are longer, and unevenly spaced.
+        most = int(np.clip(0.85 * self.axis.get_tick_space(), 3, 7)) if self.axis else 6
         low, high = np.log(sorted((vmin, vmax))) / np.log(self._radix)
         powers = float(self._radix) ** np.arange(np.floor(low), np.ceil(high) + 1)
         for multiples in ((1, 2, 5), (1, 3), (1,)) if self._radix == 10 else ((1,),):
             ticks = np.outer(powers, multiples).ravel()
             ticks = ticks[(ticks >= min(vmin, vmax)) & (ticks <= max(vmin, vmax))]
-            if len(ticks) <= self.MOST:
+            if len(ticks) <= most:
                 break
-        if len(ticks) < (3 if self._radix == 10 else 1):
-            return [tick for tick in ticker.MaxNLocator(5).tick_values(vmin, vmax) if tick > 0]
-        return ticks[:: -(-len(ticks) // self.MOST)]
+        if len(ticks) < 2:
+            return [
+                tick for tick in ticker.MaxNLocator(most - 1).tick_values(vmin, vmax) if tick > 0
+            ]
+        return ticks[:: -(-len(ticks) // most)]

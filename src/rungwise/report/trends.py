@@ -23,9 +23,8 @@ from rungwise.report.scene import (
     mark_target,
     spread,
 )
-from rungwise.report.style import figure_style, log_axis, new_figure, plain_number
+from rungwise.report.style import Size, figure_style, log_axis, new_figure, plain_number
 
-PANEL = (style.HALF[0], 3.5)
 MOST_POINTS = 300
 MOST_ERROR_BARS = 40
 MOST_BUDGETS = 8
@@ -38,12 +37,12 @@ def has_trend(scene: Scene, quantity: str) -> bool:
 
 
 @figure_style()
-def trend_figure(scene: Scene, quantity: str) -> Figure:
-    """ "lr", "batch_tokens", "weight_decay" or "loss" against tokens, with the target's band."""
-    figure, (axes,) = new_figure(PANEL)
+def trend_figure(scene: Scene, quantity: str, size: Size = style.HALF) -> Figure:
+    """One of `QUANTITIES` against tokens, with a band for the target's size."""
+    figure, (axes,) = new_figure(size)
     _draw_trend(axes, scene, quantity)
-    axes.set_title(QUANTITIES[quantity].title.removesuffix(" in tokens"))
-    legend_below(axes)
+    axes.set_title(QUANTITIES[quantity].title)
+    legend_below(figure)
     return figure
 
 
@@ -55,7 +54,7 @@ def overview_figure(scene: Scene) -> Figure:
     left.set_title("The rate, from the ladder to the target")
     _draw_trend(right, scene, "loss")
     right.set_title("The loss, predicted before the target ran")
-    legend_below(left, columns=7)
+    legend_below(figure)
     return figure
 
 
@@ -111,10 +110,19 @@ def _draw_trend(axes: Axes, scene: Scene, quantity: str) -> None:
     _draw_band(axes, scene, quantity, measured)
     log_axis(axes, "x", "training tokens", format_count)
     if quantity == "loss":
-        axes.set_ylabel(scene.label(quantity))
+        _frame_losses(axes, scene, value)
     else:
         unit = QUANTITIES[quantity]
         log_axis(axes, "y", scene.label(quantity), unit.show, unit.tick_base)
+
+
+def _frame_losses(axes: Axes, scene: Scene, losses: Floats) -> None:
+    """A few very poor cells must not flatten the rest. The frame says how many it cuts off."""
+    axes.set_ylabel(scene.label("loss"))
+    bottom, usual = axes.dataLim.y0, np.quantile(losses, 0.9, method="higher")
+    if cut := int((losses > (top := usual + 0.5 * (usual - bottom))).sum()):
+        axes.set_ylim(bottom - 0.05 * (top - bottom), top)
+        axes.set_title(f"{cut} more above", loc="right", size=8, weight="normal", color=style.MUTED)
 
 
 def _draw_points(axes: Axes, x: Floats, y: Floats, colours: Sequence[str]) -> None:
@@ -159,7 +167,7 @@ def frontier_figures(scene: Scene) -> list[Figure]:
         return []
     figures = []
     for name, title in (("loss", "Least loss for a budget"), ("params", "Best size for a budget")):
-        figure, (axes,) = new_figure(PANEL)
+        figure, (axes,) = new_figure()
         value, low, high = _columns([split and getattr(split, name) for split in splits])
         _draw_points(axes, flops, getattr(runs, name), scene.size_colours(runs.params))
         for size in spread(np.unique(runs.params), 3):
@@ -168,14 +176,15 @@ def frontier_figures(scene: Scene) -> list[Figure]:
         axes.fill_between(budgets, low, high, color=style.ORANGE, alpha=0.13, lw=0)
         axes.plot(budgets, value, lw=1.5, color=style.ORANGE, zorder=4, label="compute-optimal")
         log_axis(axes, "x", "training FLOPs (6ND)")
-        if name == "params":
-            log_axis(axes, "y", "N", format_count)
-        axes.set(ylabel=scene.label("loss") if name == "loss" else "N")
         if target and (height := target.params if name == "params" else target.recipe.loss):
             point = height if isinstance(height, Estimate) else _exactly(height)
             mark_target(axes, 6 * target.params * target.tokens, point, "target")
+        if name == "loss":
+            _frame_losses(axes, scene, runs.loss)
+        else:
+            log_axis(axes, "y", "size N", format_count)
         axes.set_title(title)
-        legend_below(axes)
+        legend_below(figure)
         figures.append(figure)
     return figures
 
@@ -193,7 +202,7 @@ def isoflop_figure(scene: Scene) -> Figure | None:
     shared = np.flatnonzero(counts >= max(FEWEST_SIZES_PER_BUDGET, counts.max(initial=0) / 3))
     if not (law := scene.fit.loss) or len(shared) < 2:
         return None
-    figure, (axes,) = new_figure(PANEL)
+    figure, (axes,) = new_figure()
     shown = spread(shared, MOST_BUDGETS)
     for picked, colour in zip(shown, style.blues(len(shown)), strict=True):
         own = runs.take(np.array(spread(np.flatnonzero(budget == picked), 30)))
@@ -205,8 +214,8 @@ def isoflop_figure(scene: Scene) -> Figure | None:
         axes.plot(sizes, line, lw=1.1, color=colour)
         if split := law.compute_optimal(flops):
             axes.plot(split.params.value, split.loss.value, "D", ms=4, color=style.ORANGE, zorder=4)
-    log_axis(axes, "x", "N", format_count)
-    axes.set(ylabel=scene.label("loss"))
+    log_axis(axes, "x", "size N", format_count)
+    _frame_losses(axes, scene, runs.loss[np.isin(budget, shown)])
     axes.set_title("Loss at equal FLOPs")
-    legend_below(axes, columns=4)
+    legend_below(figure)
     return figure
