@@ -13,7 +13,7 @@ from rungwise.cli.common import (
     print_list,
     print_table,
 )
-from rungwise.core.counts import format_count
+from rungwise.core.counts import format_count, parse_count
 from rungwise.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -48,13 +48,25 @@ TargetsOption = Annotated[
 SeedOption = Annotated[int, typer.Option(min=0, help="Of the random draws.")]
 
 
+def flops_option(help: str) -> Any:
+    """Like a count, but a share of some total need not be whole."""
+
+    def parse(text: str) -> float:
+        try:
+            return float(text)
+        except ValueError:
+            return float(parse_count(text))
+
+    return typer.Option(parser=parse, metavar="FLOPS", help=help)
+
+
 @app.command()
 def fit(
     runs: Annotated[list[Path], typer.Argument(help="Tables of runs, or study folders.")],
     params: ParamsOption = None,
     tokens: TokensOption = None,
     targets: TargetsOption = None,
-    flops: Annotated[int | None, count_option("A budget to split into size and tokens.")] = None,
+    flops: Annotated[float | None, flops_option("A budget to split into size and tokens.")] = None,
     batch_tokens: Annotated[int | None, count_option("Give the recipe at this batch.")] = None,
     column: ColumnOption = None,
     where: WhereOption = None,
@@ -230,6 +242,8 @@ def _print_prediction(prediction: "Prediction", convention: str) -> None:
         near = map(format_count if is_count else "{:.3g}".format, getattr(region, name, None) or ())
         cells = estimate_cells(getattr(prediction, name), count=is_count)
         rows.append((name, *cells, " to ".join(near)))
+    if critical := prediction.critical_batch_tokens:
+        rows.append(("critical batch", *estimate_cells(critical, count=True), ""))
     near_title = f"within {region.tolerance:.2%} of the best" if region else ""
     print_table(("", "value", "90% interval", near_title), rows)
     if prediction.at_batch_tokens and not prediction.batch_tokens:
@@ -244,6 +258,10 @@ def _laws(fitted: "Fit") -> list[str]:
         f" (D / {format_count(law.tokens)})^{law.tokens_exponent.value:.2f}"
         for name, law in (fitted.optima.power_laws() if fitted.optima else {}).items()
     ]
+    if critical := fitted.critical_batch:
+        batch, least = map(format_count, (critical.batch_tokens.value, critical.least_tokens))
+        growth = f" (D / {least})^{critical.exponent.value:.2f}" if critical.exponent else ""
+        lines.append(f"critical batch = {batch}{growth or f' at D = {least}'}")
     if fitted.loss and fitted.loss.coefficients:
         values = ", ".join(
             f"{name} {value:.4g}" for name, value in fitted.loss.coefficients.items()

@@ -15,6 +15,7 @@ from rungwise.cli.fit import (
     TargetsOption,
     TokensOption,
     WhereOption,
+    flops_option,
     print_reading,
     read_tables,
     read_wanted,
@@ -31,9 +32,7 @@ app = typer.Typer()
 
 @app.command()
 def suggest(
-    budget: Annotated[
-        float, typer.Option(metavar="FLOPS", help="The total in 6ND, with the runs already made.")
-    ],
+    budget: Annotated[float, flops_option("The total in 6ND, with the runs already made.")],
     runs: Annotated[
         list[Path] | None, typer.Argument(help="The runs so far. May be only a header, or absent.")
     ] = None,
@@ -50,8 +49,9 @@ def suggest(
     prior: PriorOption = "published",
     seed: SeedOption = 0,
     rehearsals: Annotated[
-        bool, typer.Option("--rehearse", help="Spend the budget in ten simulated laboratories.")
+        bool, typer.Option("--rehearse", help="Spend the budget in simulated laboratories.")
     ] = False,
+    laboratories: Annotated[int, typer.Option(min=1, max=1000, help="For --rehearse.")] = 10,
     as_json: JsonFlag = False,
 ) -> None:
     """Propose the runs that teach the most about a target's best settings, per FLOP."""
@@ -69,7 +69,14 @@ def suggest(
     if rehearsals:
         from rungwise.fit.rehearse import rehearse
 
-        rehearsal = rehearse(wanted, budget_flops=budget, count=count, prior=prior, seed=seed)
+        rehearsal = rehearse(
+            wanted,
+            budget_flops=budget,
+            count=count,
+            prior=prior,
+            seed=seed,
+            laboratories=laboratories,
+        )
         print_json(rehearsal.model_dump()) if as_json else _print_rehearsal(rehearsal)
         return
     suggestion = suggest_runs(
@@ -107,9 +114,10 @@ def _print_trials(suggestion: "Suggestion") -> None:
 
 
 def _print_rehearsal(rehearsal: "Rehearsal") -> None:
+    budget = format_count(rehearsal.budget_flops)
     print(
-        f"In {len(rehearsal.regrets)} simulated laboratories, {format_count(rehearsal.budget_flops)}"
-        f" FLOPs bought {rehearsal.runs:.0f} runs in {rehearsal.rounds:.0f} rounds, on average.\n"
+        f"In {len(rehearsal.regrets)} simulated laboratories, {budget} FLOPs "
+        f"bought {rehearsal.runs:.0f} runs in {rehearsal.rounds:.0f} rounds, on average.\n"
         f"The target's loss ended above that of the best settings by {rehearsal.median_regret:.2%} "
         f"at the median and {rehearsal.worst_regret:.2%} at worst.\n"
         "The laboratories are made up: use this to compare budgets, not as a forecast."

@@ -5,6 +5,7 @@ from typing import Any
 
 from rungwise.core.counts import format_count
 from rungwise.core.errors import InputError
+from rungwise.core.estimates import Estimate
 from rungwise.core.records import Record
 from rungwise.core.runs import RunTable
 from rungwise.fit.loss import Allocation
@@ -28,6 +29,7 @@ class Answer:
             "laws": {
                 **{name: _fields(powers.get(name)) for name in ("lr", "batch_tokens", "timescale")},
                 "loss": _fields(loss, "law", "coefficients", "noise"),
+                "critical_batch": _fields(self.fit.critical_batch),
             },
             "optima": _fields(optima, "method", "prior", "weights", "noise", "unstable_runs"),
             "backtests": {
@@ -50,13 +52,13 @@ def answer(
     scales = list(zip(targets.params, targets.tokens, strict=True)) if targets else []
     caveats, allocation = [], None
     if flops is not None:
-        if allocation := fit.loss and fit.loss.compute_optimal(float(flops)):
+        if allocation := fit.loss.compute_optimal(flops) if fit.loss else None:
             scales.append((allocation.params.value, allocation.tokens.value))
         else:
             caveats.append(f"These runs cannot tell the best split of {format_count(flops)} FLOPs.")
     predictions = tuple(fit.predict(*scale, batch_tokens=batch_tokens) for scale in scales)
     caveats += [caveat for prediction in predictions for caveat in prediction.caveats]
-    said = any(p.lr or p.batch_tokens or p.weight_decay or p.loss for p in predictions)
+    said = any(isinstance(field, Estimate) for run in predictions for _, field in run)
     if (targets or flops) and not said:
         causes = caveats if predictions else [*caveats, *fit.caveats]
         raise InputError(" ".join(list(dict.fromkeys(causes))[:6]))

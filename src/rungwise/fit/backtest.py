@@ -15,6 +15,7 @@ from rungwise.fit.valley import OPTIMUM
 BLENDED = ("surface", "near-best")
 METHODS = ("default", *BLENDED, *PUBLISHED_METHODS)
 WORST_REGRET = 0.05  # a diverged run counts as this, so that one cell cannot decide alone
+FULL_GRID = 5  # values per setting, at which the better runs of a cell stand for its optimum
 JUDGE_WIDTH = 0.2  # in ln settings: smooths the luck of which run happens to be nearest
 
 
@@ -74,7 +75,7 @@ def blend_weights(
     cells: Cells, trials: list[Trial], noise: float, bracketed: float
 ) -> dict[str, float]:
     """The regression earns a say from cells that bracket their optimum, and from the backtest."""
-    fullness = min(1.0, len(cells.cell) / len(cells) / 3 ** sum(cells.swept))
+    fullness = min(1.0, len(cells.cell) / len(cells) / FULL_GRID ** min(sum(cells.swept), 2))
     trust = 0.5 * max(bracketed * fullness, 0.1)
     odds = np.log(trust / (1 - trust))
     for trial in trials:

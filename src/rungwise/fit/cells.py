@@ -1,7 +1,7 @@
 """Runs grouped into cells of one size and one length, with their settings as logarithms."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -47,7 +47,12 @@ class Cells:
         """Each run's log loss above its cell's best."""
         best = np.full(len(self), np.inf)
         np.fmin.at(best, self.cell, self.log_loss)
-        return self.log_loss - best[self.cell]
+        return np.asarray(self.log_loss - best[self.cell])
+
+    @property
+    def known(self) -> Mask:
+        """The runs that state every swept setting."""
+        return np.asarray(np.isfinite(self.settings[:, np.array(self.swept)]).all(axis=1))
 
     def runs(self, rows: Mask) -> Self:
         """Some of the runs, in the cells that still hold any."""
@@ -71,7 +76,7 @@ class Cells:
         low, high = np.full((2, len(self), 3), np.nan)
         np.fmin.at(low, self.cell, settings)
         np.fmax.at(high, self.cell, settings)
-        return np.nan_to_num(high - low)
+        return np.asarray(np.nan_to_num(high - low))
 
 
 def settings_of(table: RunTable) -> Floats:
@@ -98,17 +103,19 @@ def group_cells(table: RunTable) -> Cells:
 
 def sweeps_in(cells: Cells) -> Cells:
     """The cells whose finished runs compare settings."""
-    swept = np.array(cells.swept)
-    cells = cells.runs(np.isfinite(cells.settings[:, swept]).all(axis=1))
-    cells = cells.only((cells.spread()[:, swept] > SAME_SETTING).any(axis=1))
+    cells = cells.runs(cells.known)
+    cells = cells.only(np.max(cells.spread() * cells.swept, axis=1) > SAME_SETTING)
     return thinned(cells, max_cells=MAX_CELLS, spared=np.zeros(len(cells.cell), dtype=bool))
 
 
 def thinned(cells: Cells, *, max_cells: int, spared: Mask) -> Cells:
-    """What a fit of a few exponents can use. `spared` runs go only with their whole cell."""
-    # Cells are numbered by size, then length, so even steps cover both.
-    picked = np.linspace(0, len(cells) - 1, max_cells).round()
-    kept = np.isin(cells.cell, picked)
+    """What a fit of a few exponents can use: `max_cells` with `spared` runs, as many without."""
+    has_spared = np.bincount(cells.cell, spared) > 0
+    kept = np.zeros(len(cells.cell), dtype=bool)
+    for numbers in (np.flatnonzero(has_spared), np.flatnonzero(~has_spared)):
+        if len(numbers):  # cells are numbered by size, then length, so even steps cover both
+            steps = np.linspace(0, len(numbers) - 1, max_cells).round().astype(int)
+            kept |= np.isin(cells.cell, numbers[steps])
     if (kept & ~spared).sum() > MAX_RUNS:
         # The best runs of a cell locate its optimum, and a sample of the rest its walls.
         order = np.lexsort((cells.log_loss, cells.cell))
@@ -122,7 +129,9 @@ def thinned(cells: Cells, *, max_cells: int, spared: Mask) -> Cells:
 def join_tables(first: RunTable, second: RunTable) -> RunTable:
     """Trunks stay apart. Of the other columns, those that both tables have are kept."""
     names = ("params", "tokens", "flops", "lr", "batch_tokens", "weight_decay", "loss")
-    columns = {name: np.append(getattr(first, name), getattr(second, name)) for name in names}
+    columns: dict[str, Any] = {
+        name: np.append(getattr(first, name), getattr(second, name)) for name in names
+    }
     trunk = np.append(first.trunk, second.trunk + first.trunk.max(initial=0) + 1)
     shared = first.extra.keys() & second.extra.keys()
     extra = {name: np.append(first.extra[name], second.extra[name]) for name in shared}
@@ -162,7 +171,7 @@ def _swept_axes(cell: Ints, settings: Floats) -> Swept:
         sums = np.column_stack([np.bincount(group, column) for column in values.T])
         within = values - sums[group] / np.bincount(group)[group, None]
         explained = within[:, :-1] @ np.linalg.lstsq(within[:, :-1], within[:, -1])[0]
-        swept[axis] = bool(np.abs(within[:, -1] - explained).max() > SAME_SETTING)
+        swept[axis] = bool(np.abs(within[:, -1] - explained).max() > SAME_SETTING + SAME_LENGTH)
     return swept[LR], swept[BATCH], swept[DECAY]
 
 

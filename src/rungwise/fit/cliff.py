@@ -10,6 +10,8 @@ from rungwise.fit.valley import OPTIMUM
 
 WIDTH = 0.15  # of the logistic edge, in ln rate: near the cliff, the seed decides
 FALL = 0.05  # a run this far above the valley's wall, and twice as high, went over the cliff
+HOPELESS = 0.15
+STRAY_FAILURES = 0.01  # the share of runs that fail at any rate
 LOGISTIC_DEVIATION = 1.7  # the normal curve nearest to a logistic one
 
 # Where no run has fallen, the cliff is still expected this far above the best ln rate. Under
@@ -41,20 +43,23 @@ def fit_cliff(surface: Surface, prior: str, made: Mask | bool = True) -> Belief:
         return Belief(expected, np.linalg.inv(prior_precision))
     at = surface.at[cells.cell]
     offsets = np.nan_to_num(cells.settings - surface.valley.optimum(at))
-    # A run that fails far below the best rate failed for another reason.
-    told = made & (offsets[:, LR] > -1)
+    distances = surface.valley.distances(at, cells.settings, surface.shifts[cells.cell])
+    # A run that is bad at a low rate, or with a hopeless batch, says nothing about the cliff.
+    hopeless = surface.valley.walls(at, distances)[:, BATCH] > HOPELESS
+    told = made & (distances[:, LR] > -1) & ~hopeless
     design = cliff_features(at, offsets[:, BATCH])[told] / WIDTH
     rate, fell = cells.settings[told, LR] / WIDTH, fallen(surface)[told]
     mean = expected
-    for _ in range(60):
-        risk = (1 + np.tanh((rate - design @ mean) / 2)) / 2
-        precision = (design.T * risk * (1 - risk)) @ design + prior_precision
-        step = np.linalg.solve(
-            precision, design.T @ (risk - fell) - prior_precision @ (mean - expected)
-        )
-        mean = mean + step / max(1, np.abs(step).max() / WIDTH)
-        if np.abs(step).max() < 1e-4:
-            break
+    for stray in (1e-12, STRAY_FAILURES):  # the first pass finds the edge for the second
+        for _ in range(40):
+            risk = (1 + np.tanh((rate - design @ mean) / 2)) / 2
+            over = fell * risk / (risk + stray * (1 - risk))
+            precision = (design.T * risk * (1 - risk)) @ design + prior_precision
+            pull = design.T @ (risk - over) - prior_precision @ (mean - expected)
+            step = np.linalg.solve(precision, pull)
+            mean = mean + step / max(1, np.abs(step).max() / WIDTH)
+            if np.abs(step).max() < 1e-3:
+                break
     return Belief(mean, np.linalg.inv(precision))
 
 

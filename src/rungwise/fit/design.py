@@ -25,7 +25,7 @@ from rungwise.fit.cells import (
 )
 from rungwise.fit.cliff import cliff_risk, fit_cliff
 from rungwise.fit.priors import require_prior
-from rungwise.fit.surface import Surface, fit_surface, sibling_weights
+from rungwise.fit.surface import Surface, fit_surface, inverse, sibling_weights
 from rungwise.fit.valley import OPTIMUM
 
 DRAWS = 8
@@ -88,7 +88,7 @@ class Search:
         precision = surface.precision.copy()
         fresh = surface.floor_index[[c not in opened for c in range(len(cells))]]
         precision[fresh, fresh] += 1 / surface.variance(np.array(0.005))
-        covariance = np.linalg.inv(precision)
+        covariance = inverse(precision)
         effects, heights = _effects(surface, covariance, cell, settings, rng)
         effects *= np.sqrt(sibling_weights(option) * (1 - risk[rows]))[:, None]
         home = np.zeros(len(trunks), dtype=np.int64)
@@ -96,7 +96,9 @@ class Search:
         numbers, listed = np.unique(candidates.trunk, return_inverse=True)
         return cls(
             trunks=trunks,
-            costs=np.bincount(listed, candidates.flops)[np.searchsorted(numbers, trunks)],
+            costs=np.bincount(listed, candidates.flops).astype(float)[
+                np.searchsorted(numbers, trunks)
+            ],
             heights=np.bincount(option, heights + 0.1 * risk[rows]) / np.bincount(option),
             home=home,
             option=option,
@@ -123,7 +125,7 @@ class Search:
                 best = int(np.argmin(np.where(rivals, self.heights, np.inf)))
             else:
                 for row in np.flatnonzero(self.option == best):
-                    doubt.observe(row)
+                    doubt.observe(int(row))
             picks.append(best)
             free[best], left = False, left - self.costs[best]
         return [(int(self.trunks[pick]), float(self.costs[pick])) for pick in picks]
@@ -156,9 +158,9 @@ def _cells_with_candidates(table: RunTable, candidates: RunTable) -> Cells:
     """The candidates come after the table's rows, as runs without a loss."""
     unrun = replace(candidates, loss=np.full(len(candidates), np.nan))
     cells = group_cells(join_tables(table, unrun))
-    cells = cells.runs(np.isfinite(cells.settings[:, np.array(cells.swept)]).all(axis=1))
+    cells = cells.runs(cells.known)
     cells = cells.only(np.bincount(cells.cell) > 1)
-    return thinned(cells, max_cells=MAX_CELLS // 2, spared=cells.row >= len(table))
+    return thinned(cells, max_cells=MAX_CELLS // 3, spared=cells.row >= len(table))
 
 
 def _risk(surface: Surface, prior: str, made: Mask) -> Floats:

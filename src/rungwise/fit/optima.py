@@ -32,6 +32,7 @@ from rungwise.fit.surface import Surface, fit_surface, form_variance
 from rungwise.fit.valley import CURVATURE, OPTIMUM, RIDGE, SKEW, VALLEY_SIZE, Valley
 
 Z90 = 1.6449
+LEAST_SCATTER = 0.75  # a law that fits its own range closely may still bend outside it
 Three = tuple[float, float, float]
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -156,7 +157,6 @@ def fit_optima(table: RunTable, *, prior: str = "published", method: str = "defa
     covariance = np.linalg.inv(surface.precision)[OPTIMUM, OPTIMUM]
     for name, weight in ({"surface": 1.0} if len(weights) == 1 else weights).items():
         covariance += weight * np.outer(laws[name] - chosen, laws[name] - chosen)
-    widening = _widening(surface, trials, weights)
     cliff, parameters = fit_cliff(surface, prior), surface.unknowns[:VALLEY_SIZE]
     unbracketed = [_common_edge(optima, name) for name in AXES]
     decays = np.unique(table.weight_decay[cells.row])
@@ -169,7 +169,7 @@ def fit_optima(table: RunTable, *, prior: str = "published", method: str = "defa
         "reference_tokens": max(cell.tokens for cell in optima),
         "optimum": chosen.tolist(),
         "covariance": covariance.tolist(),
-        "scatter": (surface.scatter * widening).tolist(),
+        "scatter": _form_error(surface, trials, weights).tolist(),
         "curvature": parameters[CURVATURE].reshape(3, 3).tolist(),
         "skew": parameters[SKEW].tolist(),
         "ridge": parameters[RIDGE].tolist(),
@@ -255,15 +255,15 @@ def _overshoot(surface: Surface, side: Floats) -> Floats:
     return np.asarray(np.maximum(np.median(nearest, axis=0), 0))
 
 
-def _widening(surface: Surface, trials: list[Trial], weights: dict[str, float]) -> Floats:
-    """How much further the held-out optima lay from their forecasts than the intervals said."""
+def _form_error(surface: Surface, trials: list[Trial], weights: dict[str, float]) -> Floats:
+    """The scatter of the cells, widened by as much as the held-out optima were missed."""
     centres = surface.valley.optimum(surface.at, surface.shifts)
-    squares = [np.ones(3)]
+    scatter, squares = np.maximum(surface.scatter, LEAST_SCATTER), [np.ones(3)]
     for trial in trials:
         at = features(surface.cells.scales[trial.held_out], trial.surface.reference)
         errors = centres[trial.held_out] - at @ backtest.blend(trial.laws, weights).T
         blocks = np.linalg.inv(trial.surface.precision)[OPTIMUM, OPTIMUM].reshape(3, 3, 3, 3)
         variance = np.einsum("ci,aiaj,cj->ca", at, blocks, at)
-        variance += np.outer(form_variance(at[:, 1:], trial.surface.offsets), surface.scatter**2)
+        variance += np.outer(form_variance(at[:, 1:]), scatter**2)
         squares.append(np.mean(errors**2 / variance, axis=0))
-    return np.asarray(np.sqrt(np.maximum(np.mean(squares, axis=0), 1)))
+    return np.asarray(scatter * np.sqrt(np.maximum(np.mean(squares, axis=0), 1)))

@@ -9,6 +9,12 @@ from rungwise.core.errors import InputError
 from rungwise.core.runs import Floats
 from rungwise.fit.cells import BATCH, LR, Cells, features
 from rungwise.fit.valley import CURVATURE, OPTIMUM, RIDGE, SKEW, VALLEY_SIZE
+from rungwise.laws.optimizer import (
+    STEP_LAW_HIGHEST_BEST_LR,
+    power_lines_timescale,
+    step_law_batch,
+    step_law_lr,
+)
 
 PriorName = Literal["published", "none", "mup"]
 PRIORS: tuple[str, ...] = get_args(PriorName)
@@ -56,10 +62,21 @@ def usual_settings(scale: Floats, prior: str) -> Floats:
     """Where to start looking, on the three axes, at (ln N, ln D)."""
     params, tokens = np.exp(scale)
     if prior == "published":  # Step Law's rate and batch, and Power Lines' timescale
-        rate, batch = 1.79 * params**-0.713 * tokens**0.307, 0.58 * tokens**0.571
-        return np.log([min(rate, 0.01), batch, (tokens / params) ** 0.527 / 1.084])
+        rate = min(step_law_lr(params, tokens), STEP_LAW_HIGHEST_BEST_LR)
+        return np.log([rate, step_law_batch(tokens), 1 / power_lines_timescale(tokens / params)])
     rate = 0.01 if prior == "mup" else min(params ** (-1 / 3), 0.01)
     return np.log([rate, 2 * np.sqrt(tokens), 3.0])
+
+
+def least_squares(at: Floats, values: Floats) -> Floats:
+    """A level and slopes through the known values, with no slope where there is no spread."""
+    if not (known := np.isfinite(values)).any():
+        return np.zeros(at.shape[1])
+    at, values = at[known, 1:], values[known]
+    centred = at - at.mean(axis=0)
+    normal = centred.T @ centred + 1e-7 * len(at) * np.eye(at.shape[1])
+    slopes = np.linalg.solve(normal, centred.T @ (values - values.mean()))
+    return np.append(values.mean() - at.mean(axis=0) @ slopes, slopes)
 
 
 def valley_belief(cells: Cells, reference: Floats, prior: str) -> Belief:
@@ -69,9 +86,7 @@ def valley_belief(cells: Cells, reference: Floats, prior: str) -> Belief:
     optimum[:, 1:], doubt[:, 1:] = np.moveaxis(np.array(_EXPONENTS[prior]), -1, 0)
     at = features(cells.scales, reference)[cells.cell]
     for axis in np.flatnonzero(np.logical_not(cells.swept)):
-        known = np.isfinite(cells.settings[:, axis])
-        optimum[axis] = np.linalg.lstsq(at[known], cells.settings[known, axis], rcond=1e-2)[0]
-        doubt[axis] = 1e-4
+        optimum[axis], doubt[axis] = least_squares(at, cells.settings[:, axis]), 1e-4
     follows_batch = np.eye(VALLEY_SIZE)
     if cells.swept[LR]:
         follows_batch[[1, 2], [3 * BATCH + 1, 3 * BATCH + 2]] = SQUARE_ROOT_RULE

@@ -43,6 +43,7 @@ class Prediction(Estimates):
     near_optimal: Region | None = None
     expected_regret: float | None = None  # share of the loss above the best settings', if stable
     cliff_risk: float | None = None  # the chance that this rate is past the stable range
+    critical_batch_tokens: Estimate | None = None  # where a run takes twice the least tokens
     caveats: tuple[str, ...] = ()
 
 
@@ -62,7 +63,7 @@ class _Outlook:
         along_ridge = np.eye(3)
         along_ridge[LR, BATCH] = -law.ridge[0]
         covariance = along_ridge @ np.einsum("i,aibj,j->ab", at, blocks, at) @ along_ridge.T
-        form = form_variance(at[1:], law.scales - law.scales.max(axis=0)) * np.square(law.scatter)
+        form = form_variance(at[1:]) * np.square(law.scatter)
         # Past the edge of a grid, only the assumed shape says where the optimum is.
         form += (0.35 * np.abs(law.unbracketed) + np.array(law.overshoot) / 2) ** 2
         return cls(law, valley, at, covariance + np.diag(form * law.swept + 1e-12))
@@ -83,12 +84,12 @@ class _Outlook:
 
     def regret(self, settings: Floats) -> Floats:
         shifts = _NODES @ np.linalg.cholesky(self.covariance).T
-        return self.valley.excess(self.at, settings[:, None], shifts) @ _NODE_WEIGHTS
+        return np.asarray(self.valley.excess(self.at, settings[:, None], shifts) @ _NODE_WEIGHTS)
 
     def risk(self, settings: Floats) -> Floats:
         offset = settings[:, BATCH] - self.valley.optimum(self.at)[BATCH]
         risk = cliff_risk(self.law.cliff_belief, self.at, offset, settings[:, LR])
-        return risk * self.law.swept[LR]
+        return risk if self.law.swept[LR] else np.zeros_like(risk)
 
     def safest(self, settings: Floats, axes: list[int]) -> Floats:
         # A fall costs more where the loss is more sensitive to the rate.
@@ -118,12 +119,10 @@ def recommend(
     free = [axis for axis in (LR, BATCH, DECAY) if law.swept[axis] and (axis != BATCH or not batch)]
     chosen = start if law.method in PUBLISHED_METHODS else outlook.safest(start, free)
     estimates, region = _estimates(outlook, support, start, chosen, np.log(tokens), bool(batch))
-    at_batch = (batch or float(np.exp(chosen[BATCH]))) if has_batch and estimates else None
-    if batch_tokens and "batch_tokens" in estimates:
-        given = estimates["batch_tokens"]
-        estimates["batch_tokens"] = given.replace(
-            value=batch_tokens, low=min(given.low, batch_tokens), high=max(given.high, batch_tokens)
-        )
+    at_batch = (batch or round(np.exp(chosen[BATCH]))) if has_batch and estimates else None
+    if at_batch and (best := estimates.get("batch_tokens")):
+        low, high = min(best.low, at_batch), max(best.high, at_batch)
+        estimates["batch_tokens"] = Estimate(value=at_batch, low=low, high=high)
     risk = float(outlook.risk(chosen[None])[0]) if "lr" in estimates else None
     complete = support.answers == law.swept
     return Prediction(

@@ -4,7 +4,7 @@ import numpy as np
 
 from rungwise.core.runs import Floats
 from rungwise.fit.cells import BATCH, Cells, features
-from rungwise.fit.priors import Belief
+from rungwise.fit.priors import Belief, least_squares
 from rungwise.fit.valley import OPTIMUM
 
 NEAR_BEST = np.log(1.0025)  # both papers keep the runs within 0.25% of their cell's best
@@ -29,9 +29,9 @@ def published_method(cells: Cells, reference: Floats, belief: Belief, method: st
     laws = belief.mean[OPTIMUM].reshape(3, 3).copy()
     for axis in np.flatnonzero(cells.swept):
         basis = _COMPUTE if method == "deepseek" else _SIZE_AND_LENGTH
-        basis = _LENGTH if (method, axis) == ("step-law", BATCH) else basis
+        basis = _LENGTH if method == "step-law" and axis == BATCH else basis
         picked = np.maximum(cells.settings[kept, axis], at @ laws[axis] - 4)
-        laws[axis] = np.linalg.lstsq(at @ basis.T, picked, rcond=1e-3)[0] @ basis
+        laws[axis] = least_squares(at @ basis.T, picked) @ basis
     return laws
 
 

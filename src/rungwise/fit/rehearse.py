@@ -1,6 +1,7 @@
 """Spend a budget in simulated laboratories, to see what it buys before spending it for real."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -61,7 +62,7 @@ def rehearse(
             tokens=targets.tokens.max() * shrink,
             prior="mup" if prior == "mup" else "none",
         )
-        tables = list(rounds(ask, lambda new, lab=laboratory: lab.train(new, rng)))  # type: ignore[misc]
+        tables = list(rounds(ask, partial(laboratory.train, rng=rng)))
         regrets.append(true_regret(laboratory, tables[-1], targets, prior))
         runs.append(len(tables[-1]))
         lengths.append(len(tables))
@@ -70,8 +71,8 @@ def rehearse(
         regrets=tuple(regrets),
         median_regret=np.median(regrets),
         worst_regret=max(regrets),
-        runs=np.mean(runs),
-        rounds=np.mean(lengths),
+        runs=sum(runs) / laboratories,
+        rounds=sum(lengths) / laboratories,
     )
 
 

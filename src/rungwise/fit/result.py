@@ -8,7 +8,8 @@ import numpy as np
 from rungwise.core.counts import format_count
 from rungwise.core.errors import InputError
 from rungwise.core.records import Record
-from rungwise.core.runs import RunTable
+from rungwise.core.runs import ParamsConvention, RunTable
+from rungwise.fit.critical_batch import CriticalBatch, fit_critical_batch
 from rungwise.fit.loss import LOSS_LAWS, LossFit, fit_loss
 from rungwise.fit.optima import OptimaLaw, fit_optima, require_method
 from rungwise.fit.priors import require_prior
@@ -32,10 +33,11 @@ class Fit(Record):
     format_version: Literal[1] = 1
     data_digest: str
     runs: int
-    params_convention: Literal["params", "params_non_embedding", "active_params"]
+    params_convention: ParamsConvention
     fitted_range: FittedRange
     optima: OptimaLaw | None  # rate, batch and weight decay, with `.backtests` and `.cells`
     loss: LossFit | None  # with `.backtest`
+    critical_batch: CriticalBatch | None
     caveats: tuple[str, ...]
 
     def predict(
@@ -58,6 +60,9 @@ class Fit(Record):
         if self.loss:
             caveats = (*prediction.caveats, *self.loss.caveats_for(params, tokens))
             prediction = prediction.replace(loss=self.loss.predict(params, tokens), caveats=caveats)
+        if self.critical_batch:
+            critical = self.critical_batch.predict(tokens)
+            prediction = prediction.replace(critical_batch_tokens=critical)
         return prediction
 
 
@@ -69,7 +74,7 @@ def fit_runs(
     loss_law: str = "default",
     seed: int = 0,
 ) -> Fit:
-    """Fit the optima and the loss. Refuses only a table that supports neither."""
+    """Fit the optima, the loss and the critical batch. Refuses a table that supports none."""
     require_prior(prior)
     require_method(method)
     if loss_law not in LOSS_LAWS:
@@ -81,7 +86,7 @@ def fit_runs(
     optima, loss, caveats = None, None, []
     try:
         optima = fit_optima(table, prior=prior, method=method)
-        caveats += table_caveats(optima)
+        caveats += table_caveats(optima, len(table))
     except InputError as refusal:
         caveats.append(str(refusal))
     try:
@@ -89,7 +94,9 @@ def fit_runs(
         caveats += loss.caveats
     except InputError as refusal:
         caveats.append(str(refusal))
-    if not (optima or loss):
+    if critical_batch := fit_critical_batch(table, seed=seed):
+        caveats += critical_batch.caveats
+    if not (optima or loss or critical_batch):
         raise InputError(" ".join(reversed(caveats)))
     return Fit(
         data_digest=digest(table),
@@ -101,6 +108,7 @@ def fit_runs(
         ),
         optima=optima,
         loss=loss,
+        critical_batch=critical_batch,
         caveats=tuple(caveats),
     )
 

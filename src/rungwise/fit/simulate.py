@@ -47,7 +47,7 @@ class Laboratory:
         return cls(
             origin=origin,
             levels=usual_settings(origin, prior) + rng.uniform(-1.1, 1.1, 3),
-            exponents=rng.uniform(low, high).reshape(3, 2),
+            exponents=rng.uniform(low, high, 6).reshape(3, 2),
             bends=rng.normal(0, 0.02, (3, 2)),
             heights=np.column_stack([heights, heights * lopsided]),
             powers=rng.uniform(1.6, 2.2, 3),

@@ -16,7 +16,8 @@ from rungwise.fit.priors import require_prior
 __all__ = ["SuggestedRun", "Suggestion", "choose_runs", "spent_flops", "suggest"]
 
 ROUNDS = 10  # each spends at least a tenth of the budget, until it is gone
-PLANNED_RUNS = 120  # with a budget for more, larger runs are preferred
+USUAL_COUNT = 12  # with a budget for more runs than this per round, larger ones are preferred
+PLANNED_RUNS = 120
 SAME_VALUE = 0.002
 
 
@@ -115,22 +116,27 @@ def _same_values(values: Floats) -> Ints:
 
 
 def _next_round(search: Search, left: float, allowance: float, count: int | None) -> list[int]:
-    most = round(np.ceil(left / allowance) * (count or PLANNED_RUNS / ROUNDS))
-    most = max(min(most, PLANNED_RUNS), count or 0)
-    for overhead in (0, 0.5, 4, 1000):
+    most = max(
+        min(int(np.ceil(left / allowance)) * (count or USUAL_COUNT), PLANNED_RUNS), count or 0
+    )
+    for overhead in (0.2, 1, 5, 1000):  # per run, as a share of the average run's cost
         plan = search.plan(left, count=most + 1, overhead=overhead * left / most)
         if len(plan) <= most:
             break
+    else:
+        if count:  # rounds are scarcer than FLOPs, so the most useful runs go first
+            return [trunk for trunk, _ in plan[:count]]
     plan.sort(key=lambda pick: pick[1])
     totals = np.cumsum([0.0, *(cost for _, cost in plan)])
-    start, end = 0, int(np.searchsorted(totals, allowance))
-    if count:  # the cheapest runs, so many of them, that keep the pace
-        sums = totals[count:] - totals[:-count]
-        start = max(0, min(int(np.searchsorted(sums, 0.8 * allowance)), len(sums) - 1))
-        end = start + count
-    elif totals[-1] - totals[min(end, len(plan))] < allowance / 2:
-        end = len(plan)  # too little is left for a round of its own
-    return [trunk for trunk, _ in plan[start:end]]
+    size = count or int(np.searchsorted(totals, allowance))
+    if not count and totals[-1] < 1.5 * allowance:
+        size = len(plan)  # too little would be left for a round of its own
+    elif not count and totals[-1] - totals[-1 - min(USUAL_COUNT, len(plan))] > allowance:
+        size = min(size, USUAL_COUNT)
+    # The cheapest runs, so many of them, that keep the pace.
+    sums = totals[size:] - totals[:-size] if size else totals
+    start = max(0, min(int(np.searchsorted(sums, 0.85 * allowance)), len(sums) - 1))
+    return [trunk for trunk, _ in plan[start : start + size]]
 
 
 def _trial(runs: RunTable, row: int) -> SuggestedRun:

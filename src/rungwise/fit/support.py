@@ -15,6 +15,7 @@ SAME_LINE = 0.25  # a target this close to their line needs no slope across it
 FAR_PAST_EDGE = np.log(2)
 FAR_REACH = 10.0
 EDGES_LISTED = 3
+POOR_FIT = 0.015
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def assess(law: OptimaLaw, params: float, tokens: float) -> Support:
                 "edge of those tried."
             )
     for (cause, remedy), words in gaps.items():
-        outcome = "that step rests on published laws alone" if may_lean else "none is given"
+        outcome = "the step to the target rests on the prior alone" if may_lean else "none is given"
         caveats.append(f"The runs that vary the {_listed(words)} {cause}, so {outcome}. {remedy}")
     fallback = None
     if law.swept[BATCH] and not answers[BATCH]:
@@ -53,7 +54,7 @@ def assess(law: OptimaLaw, params: float, tokens: float) -> Support:
     return Support((answers[LR], answers[BATCH], answers[DECAY]), fallback, tuple(caveats))
 
 
-def table_caveats(law: OptimaLaw) -> list[str]:
+def table_caveats(law: OptimaLaw, runs: int) -> list[str]:
     """What holds for every target."""
     caveats = [_not_swept(law, axis) for axis in range(3) if not law.swept[axis]]
     edges = [(cell, run) for cell in law.cells for run in cell.missing]
@@ -66,6 +67,16 @@ def table_caveats(law: OptimaLaw) -> list[str]:
     caveats += [describe_missing(*edge) for edge in edges[:EDGES_LISTED]]
     if more := len(edges[EDGES_LISTED:]):
         caveats.append(f"Optima at an edge in smaller cells: {more} more.")
+    if (used := sum(cell.runs for cell in law.cells)) < runs:
+        caveats.append(
+            f"The optima rest on {used:,} of the {runs:,} runs. The others have no run of their "
+            "size and length to compare with, lack a setting, or were thinned from a large table."
+        )
+    if law.noise > POOR_FIT:
+        caveats.append(
+            f"Runs with like settings differ by {law.noise:.1%} in loss, which hides the optima. "
+            "Check that they differ in nothing else, such as data, optimizer or schedule."
+        )
     if not law.backtests:
         caveats.append(
             "The optima could not be tested on held-out runs: that takes three sizes or three "

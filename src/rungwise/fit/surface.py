@@ -17,10 +17,10 @@ from rungwise.fit.valley import OPTIMUM, VALLEY_SIZE, Valley
 # How far an optimum strays from its power law, in ln units, before the runs rescale it.
 CELL_SCATTER = 0.08
 DRIFT = 0.08  # a random walk: per square root of the ln distance from the largest N or D
-BEND = 0.05  # of an exponent, once outside the range of the runs
+BEND = 0.06  # a random walk of the exponent, in the same way
 
 USUAL_NOISE = 0.002  # of the log loss
-MISFIT = 0.2  # the valley's own error, as a share of the height on its wall
+MISFIT = 0.35  # the valley's own error, as a share of the height on its wall
 TAIL = 4.0  # degrees of freedom of Student's t: a run over the cliff loses its vote
 SIBLING_CORRELATION = 0.5  # between the errors of branches or checkpoints of one run
 FLOOR_DEVIATION = 1.0
@@ -44,10 +44,6 @@ class Surface:
     @property
     def at(self) -> Floats:
         return features(self.cells.scales, self.reference)
-
-    @property
-    def offsets(self) -> Floats:
-        return self.cells.scales - self.reference
 
     @property
     def shift_index(self) -> Ints:
@@ -95,15 +91,22 @@ class Surface:
 def shift_covariance(offsets: Floats) -> Floats:
     """Between cells at these (ln N, ln D) from the reference, where the laws are anchored."""
     one, other = offsets[:, None], offsets[None]
-    shared_path = np.minimum(np.abs(one), np.abs(other)) * (one * other > 0)
-    return np.asarray(CELL_SCATTER**2 * np.eye(len(offsets)) + DRIFT**2 * shared_path.sum(axis=-1))
+    shared = np.minimum(np.abs(one), np.abs(other)) * (one * other > 0)
+    paths = DRIFT**2 * shared + BEND**2 * shared**2 * (np.abs(one + other) / 2 - shared * 2 / 3)
+    return np.asarray(CELL_SCATTER**2 * np.eye(len(offsets)) + paths.sum(axis=-1))
 
 
-def form_variance(offset: Floats, fitted: Floats) -> Floats:
-    """Of the shift at a new scale, given the offsets of the cells that were fitted."""
-    outside = offset - np.clip(offset, fitted.min(axis=0), fitted.max(axis=0))
-    growth = DRIFT**2 * np.abs(offset) + (BEND * outside) ** 2
-    return np.asarray(CELL_SCATTER**2 + growth.sum(axis=-1))
+def form_variance(offsets: Floats) -> Floats:
+    """The diagonal of `shift_covariance`: it grows with the reach."""
+    paths = DRIFT**2 * np.abs(offsets) + BEND**2 * np.abs(offsets) ** 3 / 3
+    return np.asarray(CELL_SCATTER**2 + paths.sum(axis=-1))
+
+
+def inverse(matrix: Floats) -> Floats:
+    """Scaled first, since pinned and free unknowns differ by many orders of magnitude."""
+    scale = np.outer(*[np.diag(matrix) ** -0.5] * 2)
+    inverted = np.linalg.inv(matrix * scale) * scale
+    return np.asarray((inverted + inverted.T) / 2)
 
 
 def sibling_weights(trunk: Ints) -> Floats:
@@ -141,7 +144,7 @@ class _Problem:
         return cls(
             Surface(cells, reference, mean, np.empty(0), USUAL_NOISE, np.ones(3)),
             belief,
-            np.linalg.inv(shift_covariance(cells.scales - reference)),
+            inverse(shift_covariance(cells.scales - reference)),
             cells.cell[done],
             cells.settings[done],
             cells.log_loss[done],
@@ -194,7 +197,7 @@ class _Problem:
             jacobian = surface.jacobian(self.cell, self.settings)
             weighted = jacobian.T * (self.votes * trust / variance)
             precision = weighted @ jacobian + prior_precision
-            covariance = np.linalg.inv(precision)
+            covariance = inverse(precision)
             pull = prior_precision @ (surface.unknowns - self.blank.unknowns)
             step = covariance @ (weighted @ residuals - pull)
             before, step = surface, step / max(1, np.abs(step).max())
