@@ -37,6 +37,8 @@ class Filter:
 
     def keeps(self, cells: NDArray[Any]) -> NDArray[np.bool_]:
         """Which cells pass. Text is compared without regard to case."""
+        if not len(cells):
+            return np.zeros(0, dtype=bool)
         if self.relation in _ORDERINGS:
             if cells.dtype.kind != "f" or len(self.values) > 1:
                 raise InputError(

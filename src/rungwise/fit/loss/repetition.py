@@ -11,7 +11,13 @@ from rungwise.fit.loss.solver import Problems, solve
 
 SINGLE_EPOCH = 1.02
 _DIFFERENCE_STEP = 1e-6
-_LOG_DECAY_BOUNDS = np.log([0.1, 0.1]), np.log([1000.0, 1000.0])
+USUAL_LOG_DECAYS = np.log([10.0, 10.0])
+
+# The directions in which a fit may move a row of coefficients. alpha and beta move together.
+_AXES = np.eye(8)
+DECAYS_ONLY = _AXES[6:]
+ALL_COEFFICIENTS = np.vstack([_AXES[:3], _AXES[ALPHA] + _AXES[BETA], DECAYS_ONLY])
+_FARTHEST_MOVE = np.array([5, 10, 10, 0.25, 0.25, 0, 4.6, 4.6])
 
 
 def unique_tokens(table: RunTable) -> Floats:
@@ -40,27 +46,33 @@ def fit_repetition(table: RunTable, single_epoch: Mapping[str, float]) -> dict[s
     if not (runs.tokens > SINGLE_EPOCH * unique_tokens(runs)).any():
         raise InputError("No run repeats its data. Add a unique_tokens column, and such runs.")
     scales = np.log([single_epoch[name] for name in ("E", "A", "B")])
-    base = np.array([*scales, single_epoch["alpha"], single_epoch["beta"], 1])
-    r_d, r_n = np.exp(fit_decay_constants(base, runs, np.ones((1, len(runs))))[0]).tolist()
+    start = np.array([*scales, single_epoch["alpha"], single_epoch["beta"], 1, *USUAL_LOG_DECAYS])
+    fitted = refine(start, DECAYS_ONLY, runs, np.ones((1, len(runs))), huber_delta=1e-3)
+    r_d, r_n = np.exp(fitted[0, 6:]).tolist()
     return {"R_D": r_d, "R_N": r_n}
 
 
-def fit_decay_constants(base: Floats, runs: RunTable, weights: Floats) -> Floats:
-    """(ln R_D, ln R_N) for each row of `weights`, with the single-epoch law `base` held fixed."""
+def refine(
+    start: Floats, directions: Floats, runs: RunTable, weights: Floats, *, huber_delta: float
+) -> Floats:
+    """One fit per row of `weights`, each moving from `start` along `directions` only."""
 
-    def model(decays: Floats) -> tuple[Floats, Floats]:
-        shifts = _DIFFERENCE_STEP * np.array([[0, 0], [1, 0], [0, 1]])
-        held = np.tile(base, (len(decays), 1))
-        at, *moved = (log_loss_with_repeats(np.hstack([held, decays + s]), runs) for s in shifts)
-        return at, np.stack([(shifted - at) / _DIFFERENCE_STEP for shifted in moved], axis=1)
+    def model(moves: Floats) -> tuple[Floats, Floats]:
+        theta = start + moves @ directions
+        at = log_loss_with_repeats(theta, runs)
+        moved = [log_loss_with_repeats(theta + _DIFFERENCE_STEP * d, runs) for d in directions]
+        return at, (np.stack(moved, axis=1) - at[:, None]) / _DIFFERENCE_STEP
 
-    start = np.full((len(weights), 2), np.log(10.0))
+    farthest = (directions * _FARTHEST_MOVE).max(axis=1)
+    nearest = np.where(directions[:, ALPHA] > 0, -start[ALPHA] / 2, -farthest)
+    unmoved = np.zeros((len(weights), len(directions)))
     problems = Problems(
         observed=np.broadcast_to(np.log(runs.loss), weights.shape),
         weights=weights * 1e6,
-        huber_delta=1e-3,
-        centre=start,
-        precision=np.broadcast_to(np.eye(2) / 4, (len(weights), 2, 2)),
-        bounds=_LOG_DECAY_BOUNDS,
+        huber_delta=huber_delta,
+        centre=unmoved,
+        precision=np.tile(np.diag(farthest**-2), (len(weights), 1, 1)),
+        bounds=(nearest, farthest),
     )
-    return solve(model, problems, start, tolerance=1e-9)[0]
+    tolerance = 1e-9 if len(weights) == 1 else 1e-4
+    return np.asarray(start + solve(model, problems, unmoved, tolerance=tolerance)[0] @ directions)

@@ -1,6 +1,7 @@
 """Fitting one form to the cells, with bootstrap draws of its coefficients."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -10,9 +11,11 @@ from rungwise.core.runs import Floats, RunTable
 from rungwise.fit.loss import forms
 from rungwise.fit.loss.forms import ALPHA, BETA, LN_A, LN_B, LN_E, Form
 from rungwise.fit.loss.repetition import (
+    ALL_COEFFICIENTS,
     SINGLE_EPOCH,
-    fit_decay_constants,
+    USUAL_LOG_DECAYS,
     log_loss_with_repeats,
+    refine,
     unique_tokens,
 )
 from rungwise.fit.loss.solver import Problems, solve
@@ -74,13 +77,15 @@ def fit_surface(cells: RunTable, form: Form, rng: np.random.Generator) -> Surfac
 
 
 def fit_with_repeats(cells: RunTable, form: Form, rng: np.random.Generator) -> Surface:
-    """The paper's two stages: the single-epoch law, then the decay constants on every run."""
-    base = fit_surface(cells.take(is_single_epoch(cells)), form, rng)
+    """Start from the single-epoch law, then fit it and the decay constants to every run."""
+    base = fit_surface(cells.take(is_single_epoch(cells)), form, rng).theta[0]
+    once = np.ones((1, len(cells)))
     resampled = rng.exponential(size=(DRAWS, cells.trunk.max() + 1))[:, cells.trunk]
-    decays = fit_decay_constants(base.theta[0], cells, np.vstack([np.ones(len(cells)), resampled]))
-    surface = Surface(np.hstack([base.theta, decays]), base.noise)
-    residuals = surface.log_loss(cells)[0] - np.log(cells.loss)
-    return replace(surface, noise=max(base.noise, 1.48 * float(np.median(np.abs(residuals)))))
+    fit = partial(refine, directions=ALL_COEFFICIENTS, runs=cells, huber_delta=OUTLIER_RESIDUAL)
+    theta = fit(np.append(base, USUAL_LOG_DECAYS), weights=once)
+    residuals = log_loss_with_repeats(theta, cells)[0] - np.log(cells.loss)
+    noise = max(USUAL_NOISE, 1.48 * float(np.median(np.abs(residuals))))
+    return Surface(np.vstack([theta, fit(theta[0], weights=resampled)]), noise)
 
 
 def is_single_epoch(cells: RunTable) -> NDArray[np.bool_]:
