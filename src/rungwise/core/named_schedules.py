@@ -60,7 +60,7 @@ class ScheduleChoice(Record):
         if self.decay_curve == "exponential":
             floor = EXPONENTIAL_FLOOR
         offset = self.warmup == "offset-cosine"
-        fields = {
+        fields: dict[str, object] = {
             "kind": "piecewise" if self.name in _PIECES else self.name,
             "warmup_steps": warmup,
             "warmup_curve": "cosine" if offset else "linear",

@@ -41,7 +41,7 @@ class Plan(Record):
 
     @model_validator(mode="after")
     def _batches_are_whole_sequences(self) -> Self:
-        for stage in (*self.settings.batch_ramp, self.settings):
+        for stage in self.settings.batch_stages:
             if stage.batch_tokens % self.target.seq_len:
                 raise ValueError(
                     f"a batch of {stage.batch_tokens} tokens is not a whole number of sequences "

@@ -68,6 +68,12 @@ class Recipe(Record):
         return tokens + step * self.batch_tokens
 
     @property
+    def batch_stages(self) -> tuple[RampStage, ...]:
+        """The ramp, and then the rest of the run."""
+        rest = self.steps - sum(stage.steps for stage in self.batch_ramp)
+        return (*self.batch_ramp, RampStage(steps=rest, batch_tokens=self.batch_tokens))
+
+    @property
     def tokens(self) -> int:
         return self.tokens_before(self.steps)
 

@@ -121,3 +121,11 @@ def with_steps_moved(schedule: Schedule, move: Callable[[int], int], total_steps
             new_end = move(old_end)
     decay = move(total_steps) - move(total_steps - schedule.decay_steps)
     return schedule.replace(warmup_steps=warmup, decay_steps=decay, pieces=tuple(pieces))
+
+
+def sample_steps(schedule: Schedule, total_steps: int, per_phase: int) -> list[int]:
+    """Every step of a short phase, and enough of a long one to draw it, both ends included."""
+    steps: set[int] = set()
+    for first, end, *_ in phases(schedule, total_steps):
+        steps.update(range(first, end, math.ceil((end - first) / per_phase)), [end - 1])
+    return sorted(steps)

@@ -1,1 +1,1 @@
-"""Published scaling laws: the formulas, and a catalogue of their sources, conventions and ranges."""
+"""Published scaling laws: formulas, and a catalogue of their sources, conventions and ranges."""

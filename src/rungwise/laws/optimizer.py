@@ -23,10 +23,6 @@ def step_law_batch(tokens: float) -> float:
     return 0.58 * math.pow(tokens, 0.571)
 
 
-def deepseek_flops_per_token(*, depth: int, width: int, seq_len: int) -> int:
-    return 72 * depth * width**2 + 12 * depth * width * seq_len
-
-
 def deepseek_lr(flops: float) -> float:
     return 0.3118 * math.pow(flops, -0.125)
 
