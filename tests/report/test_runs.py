@@ -98,11 +98,11 @@ def test_a_sweep_report_has_the_recipe_first_and_all_the_evidence(sweep, tmp_pat
     write_sweep_report(tmp_path / "r.html", *sweep, spend=spend, curves=curves, verified=3.57)
     page = Page(tmp_path / "r.html")
     assert page.sections == [
-        "Recipe", "Loss against each setting", "Rate and batch together", "Extrapolation",
-        "Tested on held-out runs", "Training curves", "Compute spent", "Caveats",
+        "Recipe", "Loss by setting", "Rate and batch", "Extrapolation",
+        "Held-out tests", "Training curves", "Compute spent", "All settings", "Caveats",
     ]  # fmt: skip
-    assert "Measured loss|3.570|+2.0%, inside the interval" in page.text
-    assert "Learning rate|0.0123|7e-3 to 0.02|" in page.text
+    assert "Measured loss|3.570|2.0% above, inside the interval" in page.text
+    assert "Learning rate|0.0123|0.007 to 0.02|" in page.text
     assert "|hidden|0.003075|0.4|" in page.text
     assert "90 runs (9 diverged)" in page.text
     assert "The ladder|3e12|" in page.text
@@ -113,7 +113,7 @@ def test_a_sweep_report_has_the_recipe_first_and_all_the_evidence(sweep, tmp_pat
 
 @pytest.mark.parametrize(
     ("verified", "diverged", "words"),
-    [(3.7, 0, "3.700|+5.7%, outside the interval"), (None, 1, "Measured loss|Diverged")],
+    [(3.7, 0, "3.700|5.7% above, outside the interval"), (None, 1, "Measured loss|Diverged")],
 )
 def test_a_failed_check_is_said_at_the_top(sweep, tmp_path, verified, diverged, words):
     spend = [spent("target", diverged=diverged)]
@@ -138,7 +138,7 @@ def test_a_profile_passes_through_the_best_run_at_each_rate(sweep):
 
 
 def test_a_map_puts_each_number_on_its_own_run(sweep):
-    figure = landscape.map_figure(sweep_scene(*sweep), 0)
+    (figure,) = landscape.map_figures(sweep_scene(*sweep), [0])
     tiles = {tuple(np.round(t.get_position(), 4)): t.get_text() for t in figure.axes[0].texts}
     assert len(tiles) == 7
     assert (tiles[0.01, 1024], tiles[0.005, 1024], tiles[0.0025, 512]) == ("best", "1.2", "3.5")
@@ -201,7 +201,7 @@ def test_thin_tables_give_a_page_without_gaps(thin, tmp_path):
     fit = fit_runs(table)
     write_fit_report(tmp_path / "r.html", fit, table, [fit.predict(1e6, 4e6)])
     page = Page(tmp_path / "r.html")
-    assert "Loss against each setting" in page.sections
+    assert "Loss by setting" in page.sections
     assert not re.search(r"\b(nan|inf|None)\b", page.text)
 
 

@@ -10,7 +10,7 @@ from rungwise.core.plan import Plan
 from rungwise.fit.recommend import Prediction
 from rungwise.fit.result import Fit
 from rungwise.report.page import Block, Highlight, Highlights, Table
-from rungwise.report.plan_tables import groups_table
+from rungwise.report.plan_tables import describe_schedule, groups_table
 from rungwise.report.scene import PARAMS_WORDS, QUANTITIES
 from rungwise.report.style import plain_number
 from rungwise.report.training import TARGET, Spend
@@ -20,6 +20,12 @@ LAW_NAMES = {
     "lr": "Learning rate",
     "batch_tokens": "Batch in tokens",
     "timescale": "AdamW timescale",
+}
+LOSS_FORMULAS = {
+    "default": "E + ((A / N^alpha)^(1/k) + (B / D^beta)^(1/k))^k",
+    "chinchilla": "E + A / N^alpha + B / D^beta",
+    "kaplan": "((N_c / N)^(alpha_N / alpha_D) + D_c / D)^alpha_D",
+    "overtraining": "E + (a (D/N)^eta + b (D/N)^-eta) (6ND)^-eta",
 }
 UNITS = {
     "lr": "peak rate, in the table's parametrization",
@@ -62,10 +68,16 @@ def recipe_table(recipe: Estimates, sources: dict[str, str], prediction: Predict
                 *[near] * bool(region),
             ]
             rows.append([quantity.title, *cells, sources.get(name, "")])
+    if critical := prediction.critical_batch_tokens:
+        cells = [format_count(critical.value), interval("batch_tokens", critical)]
+        meaning = "tokens per step at which a loss takes twice the least tokens; from the runs"
+        rows.append(["Critical batch", *cells, *[""] * bool(region), meaning])
     near_title = [f"Within {region.tolerance:.2%} of the best loss"] if region else []
     notes = ["A setting's interval bounds where its optimum lies."] if region else []
     if prediction.at_batch_tokens and not recipe.batch_tokens:
-        notes.append(f"They hold at a batch of {format_count(prediction.at_batch_tokens)} tokens.")
+        notes.append(
+            f"The settings hold at a batch of {format_count(prediction.at_batch_tokens)} tokens."
+        )
     if prediction.expected_regret is not None:
         notes.append(
             f"Expect a loss {prediction.expected_regret:.2%} above that of the best settings."
@@ -110,22 +122,24 @@ def verdict(predicted: Estimate | None, measured: float) -> Highlight:
     if predicted is None:
         return Highlight("Measured loss", value)
     inside, error = predicted.low <= measured <= predicted.high, measured / predicted.value - 1
-    detail = f"{error:+.1%}, {'inside' if inside else 'outside'} the interval"
+    side = "above" if error > 0 else "below"
+    detail = f"{abs(error):.1%} {side}, {'inside' if inside else 'outside'} the interval"
     return Highlight("Measured loss", value, detail, "good" if inside else "bad")
 
 
-def optima_laws(fit: Fit) -> list[Block]:
-    def exponent(estimate: Estimate) -> str:
-        return f"{estimate.value:.2f} ({estimate.low:.2f} to {estimate.high:.2f})"
+def laws(fit: Fit) -> list[Block]:
+    return _optima_laws(fit) + _critical_batch(fit) + _loss_law(fit)
 
+
+def _optima_laws(fit: Fit) -> list[Block]:
     blocks: list[Block] = []
     if powers := fit.optima and fit.optima.power_laws():
         rows = [
             [
                 LAW_NAMES[name],
-                format_count(law.value) if name == "batch_tokens" else plain_number(law.value),
-                exponent(law.params_exponent),
-                exponent(law.tokens_exponent),
+                format_count(law.value) if name == "batch_tokens" else f"{law.value:.3g}",
+                _exponent(law.params_exponent),
+                _exponent(law.tokens_exponent),
             ]
             for name, law in powers.items()
         ]
@@ -140,11 +154,29 @@ def optima_laws(fit: Fit) -> list[Block]:
     return blocks
 
 
-def loss_law(fit: Fit) -> list[Block]:
+def _critical_batch(fit: Fit) -> list[Block]:
+    if not (critical := fit.critical_batch):
+        return []
+    batch, growth = critical.batch_tokens, critical.exponent
+    text = (
+        f"The critical batch is {format_count(batch.value)} tokens "
+        f"({interval('batch_tokens', batch)}) for a run that needs "
+        f"{format_count(critical.least_tokens)} tokens at a small batch"
+    )
+    text += f", and grows with their power {_exponent(growth)}" if growth else ""
+    return [f"{text}. It follows {critical.convention}"]
+
+
+def _exponent(estimate: Estimate) -> str:
+    return f"{estimate.value:.2f} ({estimate.low:.2f} to {estimate.high:.2f})"
+
+
+def _loss_law(fit: Fit) -> list[Block]:
     if not (fit.loss and fit.loss.coefficients):
         return []
     listed = ", ".join(f"{name} = {value:.4g}" for name, value in fit.loss.coefficients.items())
-    return [f"The {fit.loss.law} loss law has {listed}."]
+    formula = f" is {LOSS_FORMULAS[fit.loss.law]}, and" if fit.loss.law in LOSS_FORMULAS else ""
+    return [f"The {fit.loss.law} loss law{formula} has {listed}."]
 
 
 def backtests(fit: Fit) -> list[Block]:
@@ -201,8 +233,6 @@ def settings_tables(plan: Plan) -> list[Block]:
     length = (
         f"{settings.steps:,} steps of {sequences:,} sequences of {plan.target.seq_len:,} tokens"
     )
-    phases = f"{schedule.warmup_steps:,} warm-up steps"
-    phases += f", {schedule.decay_steps:,} decay steps" * bool(schedule.decay_steps)
     optimizer = (
         f"AdamW, weight decay {settings.weight_decay:.3g}, betas {settings.beta1:g} and "
         f"{settings.beta2:g}, epsilon {settings.epsilon:g}, clipping at {settings.clip_norm:g}"
@@ -211,11 +241,14 @@ def settings_tables(plan: Plan) -> list[Block]:
     base += f", initial standard deviation {settings.init_std:.3g}" if settings.init_std else ""
     rows += [
         ["Length", length],
-        ["Schedule", f"{schedule.kind}: {phases}, to {schedule.floor:.0%} of the peak"],
+        [
+            "Schedule",
+            f"{schedule.warmup_steps:,} warm-up steps, then {describe_schedule(settings)}",
+        ],
         ["Optimizer", optimizer + f", z-loss {settings.z_loss:g}" * bool(settings.z_loss)],
         ["Parametrization", rule.kind.replace("mup", "muP") + base],
     ]
-    tables: list[Block] = [Table(["The rest of the run", ""], rows)]
+    tables: list[Block] = [Table(["Part", "Held fixed or derived"], rows)]
     if rule.kind != "standard":
         title, header, groups = groups_table(plan)
         tables.append(
@@ -232,9 +265,13 @@ def compute_spent(spend: Sequence[Spend], plan: Plan) -> list[Block]:
         cards.append(Highlight("The ladder", plain_number(flops), f"FLOPs, for {trials:,} runs"))
         if shape:
             times = flops / (shape.flops_per_token(plan.target.seq_len) * plan.target.tokens)
-            cards.append(Highlight("Against the target", f"{times:.3g}x", "the cost of one run"))
+            cards.append(
+                Highlight("Against the target", f"{times:.3g}x", "the FLOPs of its one run")
+            )
         saved = 1 - flops / sum(part.flops_from_scratch for part in ladder)
-        cards.append(Highlight("Saved by shared trunks", f"{saved:.0%}", "of runs from scratch"))
+        cards.append(
+            Highlight("Saved by shared trunks", f"{saved:.0%}", "against training each run anew")
+        )
     rows = [
         [
             part.label,

@@ -22,12 +22,13 @@ from rungwise.report.scene import (
     mark_target,
     spread,
 )
-from rungwise.report.style import Size, figure_style, log_axis, new_figure
+from rungwise.report.style import Size, figure_style, new_figure
 
 MOST_LENGTHS = 5
-MOST_VALUES = 20  # of one setting; more are pooled
+MOST_VALUES = 16  # of one setting; more are pooled
+POOLED_RANGES = 9
 MOST_FAINT_RUNS = 40
-MOST_NUMBERED_TILES = 7  # along each side of a map
+MOST_NUMBERED_TILES = 8  # along each side of a map
 PERCENT_STEPS = (0, 0.25, 0.5, 1, 2, 4, 8)
 _DIVERGED = {"marker": "x", "ls": "", "ms": 5, "mew": 1.4, "color": style.RED, "label": "diverged"}
 
@@ -96,8 +97,12 @@ def draw_transfer(axes: Axes, scene: Scene, setting: str, *, with_loss: bool = F
 
 
 def _pooled(values: Floats) -> Ints:
-    span = np.ptp(np.log(values))
-    return cluster(values, max(SAME_SETTING, np.expm1(span / MOST_VALUES / 1.5)))
+    """A grid's own values, or a few equal ranges for a random search."""
+    pool = cluster(values, SAME_SETTING)
+    if pool.max() < MOST_VALUES:
+        return pool
+    edges = np.geomspace(values.min(), values.max(), POOLED_RANGES + 1)[1:-1]
+    return np.unique(np.digitize(values, edges), return_inverse=True)[1]
 
 
 def _known(runs: RunTable, *settings: str) -> RunTable:
@@ -145,23 +150,58 @@ def _frame_profiles(
     if len(fallen := fallen[fallen > 0]):
         fallen = fallen[np.unique(_pooled(fallen), return_index=True)[1]]
         axes.plot(fallen, np.full(len(fallen), top + margin), clip_on=False, **_DIVERGED)
-    quantity = QUANTITIES[setting]
-    log_axis(axes, "x", scene.label(setting), quantity.show, quantity.tick_base)
+    scene.log_axis(axes, "x", setting)
     axes.set(ylim=(bottom - margin, top + margin), ylabel=scene.label("loss"))
 
 
 @figure_style()
-def map_figure(scene: Scene, cell: int, size: Size = style.HALF) -> Figure:
-    """One cell's loss above its best, as a tile for each rate and batch that was tried."""
-    figure, (axes,) = new_figure(size)
-    runs = _known(scene.cell_runs(cell), "lr", "batch_tokens")
+def map_figures(scene: Scene, cells: list[int]) -> list[Figure]:
+    """Per cell, the loss above its best, as a tile for each rate and batch that was tried."""
+    if not cells:
+        return []
+    mapped = _known(scene.runs.take(np.isin(scene.cells.cell, cells)), "lr", "batch_tokens")
+    numbered = (
+        max(_pooled(mapped.lr).max(), _pooled(mapped.batch_tokens).max()) < MOST_NUMBERED_TILES
+    )
+    panels = [new_figure(style.panel_size(len(cells))) for _ in cells]
+    for cell, (_, (axes,)) in zip(cells, panels, strict=True):
+        _draw_map(
+            axes, scene, _known(scene.cell_runs(cell), "lr", "batch_tokens"), numbered=numbered
+        )
+    # One frame for all, so that the eye can follow the best run from map to map.
+    frames = np.array([[axes.get_xlim(), axes.get_ylim()] for _, (axes,) in panels])
+    lows, highs = frames.min(axis=(0, 2)), frames.max(axis=(0, 2))
+    for _, (axes,) in panels:
+        axes.set(xlim=(lows[0], highs[0]), ylim=(lows[1], highs[1]))
+    return [figure for figure, _ in panels]
+
+
+def _draw_map(axes: Axes, scene: Scene, runs: RunTable, *, numbered: bool) -> None:
     column, row = _pooled(runs.lr), _pooled(runs.batch_tokens)
     best = best_rows([column, row], runs.loss)
     (left, right), (low, high) = _tile_edges(runs.lr, column), _tile_edges(runs.batch_tokens, row)
     corners = np.transpose([[left, right, right, left], [low, low, high, high]])[best]
     x, y = np.sqrt(corners[:, 0] * corners[:, 2]).T
     percent = 100 * (runs.loss[best] / np.fmin.reduce(runs.loss) - 1)
-    colours = ListedColormap(colormaps["Blues_r"](np.linspace(0.08, 0.92, len(PERCENT_STEPS))))
+    tiles = _draw_tiles(axes, corners, percent)
+    axes.plot(x[np.isnan(percent)], y[np.isnan(percent)], **_DIVERGED)
+    if numbered:
+        for at_x, at_y, above in np.column_stack([x, y, percent])[np.isfinite(percent)]:
+            ink = "white" if above < 1 else style.INK
+            text = f"{above:.{int(above < 9.95)}f}" if above else "best"
+            axes.text(at_x, at_y, text, ha="center", va="center", size=7.5, color=ink)
+    else:
+        axes.figure.colorbar(tiles, format="%g%%", aspect=25, pad=0.02).outline.set_visible(False)
+    scene.log_axis(axes, "x", "lr")
+    scene.log_axis(axes, "y", "batch_tokens")
+    axes.set(xlim=(left.min(), right.max()), ylim=(low.min(), high.max()))
+    axes.grid(visible=False)
+    name = scene.size_name(runs.params[0]).replace("width", "Width")
+    axes.set_title(f"{name}, {format_count(runs.tokens.max())} tokens")
+
+
+def _draw_tiles(axes: Axes, corners: Floats, percent: Floats) -> PolyCollection:
+    colours = ListedColormap(colormaps["Blues_r"](np.linspace(0.08, 0.88, len(PERCENT_STEPS))))
     tiles = PolyCollection(
         list(corners),
         array=percent,
@@ -171,25 +211,9 @@ def map_figure(scene: Scene, cell: int, size: Size = style.HALF) -> Figure:
         linewidths=0.6,
     )
     axes.add_collection(tiles)
-    axes.plot(x[np.isnan(percent)], y[np.isnan(percent)], **_DIVERGED)
     outline = corners[np.argsort(percent)[0]]
     axes.add_patch(Polygon(outline, fill=False, ec=style.ORANGE, lw=2, zorder=3, clip_on=False))
-    if max(column.max(), row.max()) < MOST_NUMBERED_TILES:
-        for at_x, at_y, above in np.column_stack([x, y, percent])[np.isfinite(percent)]:
-            ink = "white" if above < 1 else style.INK
-            text = f"{above:.{int(above < 9.95)}f}" if above else "best"
-            axes.text(at_x, at_y, text, ha="center", va="center", size=7.5, color=ink)
-    else:
-        figure.colorbar(tiles, ax=axes, format="%g%%", aspect=25, pad=0.02).outline.set_visible(
-            False
-        )
-    log_axis(axes, "x", scene.label("lr"))
-    log_axis(axes, "y", scene.label("batch_tokens"), format_count, 2)
-    axes.set(xlim=(left.min(), right.max()), ylim=(low.min(), high.max()))
-    axes.grid(visible=False)
-    name = scene.size_name(runs.params[0]).replace("width", "Width")
-    axes.set_title(f"{name}, {format_count(runs.tokens.max())} tokens")
-    return figure
+    return tiles
 
 
 def _tile_edges(values: Floats, pool: Ints) -> tuple[Floats, Floats]:

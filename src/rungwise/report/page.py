@@ -101,7 +101,7 @@ def _inline_svg(figure: Figure, *, prefix: str) -> Markup:
     figure.savefig(
         buffer, format="svg", metadata=dict.fromkeys(("Date", "Creator", "Format", "Type"))
     )
-    drawing = buffer.getvalue().partition("<svg ")[2].partition(">")[2]
+    drawing = buffer.getvalue().partition("<svg ")[2].partition(">")[2].strip()
 
     def compact(tag: re.Match[str]) -> str:
         text = re.sub(r'^<g id="[^"]*"', "<g", " ".join(tag[0].split()))

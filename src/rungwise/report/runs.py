@@ -26,25 +26,25 @@ def write_fit_report(
     """The figures lead to the largest target that has an answer."""
     answered = [p for p in predictions if any(getattr(p, name) for name in QUANTITIES)]
     largest = max(answered, key=lambda p: p.params * p.tokens, default=None)
-    scene = Scene(fit, table, largest and Target(largest.params, largest.tokens, largest))
-    title, recipe = f"Scaling laws from {len(table):,} runs", list[Block]()
-    heading = "Recipe" if fit.optima else "Prediction"
+    scene = Scene(fit, table, Target(largest.params, largest.tokens, largest) if largest else None)
+    title, heading = f"Scaling laws from {len(table):,} runs", "Laws"
+    answer, laws = findings.laws(fit), list[Block]()
     if largest:
+        heading = "Recipe" if fit.optima else "Prediction"
         title = f"{heading} for {findings.describe_scale(fit, largest.params, largest.tokens)}"
-        recipe += [
-            Highlights(findings.recipe_cards(largest)),
-            findings.recipe_table(largest, findings.fitted_sources(fit), largest),
-        ]
+        recipe = findings.recipe_table(largest, findings.fitted_sources(fit), largest)
+        answer, laws = [Highlights(findings.recipe_cards(largest)), recipe], answer
     if len(predictions) > bool(largest):
-        recipe.append(findings.targets_table(fit, predictions))
+        answer.append(findings.targets_table(fit, predictions))
     caveats = [caveat for prediction in predictions for caveat in prediction.caveats]
     sections = [
-        Section(heading, recipe),
+        Section(heading, answer),
         _profiles(scene),
         _maps(scene),
-        Section("Extrapolation", _trends(scene, AXES) + findings.optima_laws(fit)),
+        Section("Extrapolation", _trends(scene, AXES)),
         _loss_and_compute(scene),
-        Section("Tested on held-out runs", findings.backtests(fit)),
+        Section("Laws", laws),
+        Section("Held-out tests", findings.backtests(fit)),
         _caveats([*fit.caveats, *caveats]),
     ]
     write_page(path, title, _describe_runs(scene), sections)
@@ -72,9 +72,7 @@ def write_sweep_report(
     recipe: list[Block] = [
         Highlights(cards),
         findings.recipe_table(plan.recipe, plan.sources, prediction),
-        *findings.settings_tables(plan),
     ]
-    laws = findings.optima_laws(fit) + findings.loss_law(fit)
     drawn = [curve for curve in curves if len(curve.tokens)]
     caption = (
         "The best run of each rung. Shorter runs leave the shared trunk where their decay starts. "
@@ -84,21 +82,22 @@ def write_sweep_report(
         Section("Recipe", recipe),
         _profiles(scene),
         _maps(scene),
-        Section("Extrapolation", _trends(scene, QUANTITIES) + laws),
-        Section("Tested on held-out runs", findings.backtests(fit)),
+        Section("Extrapolation", _trends(scene, QUANTITIES) + findings.laws(fit)),
+        Section("Held-out tests", findings.backtests(fit)),
         Section("Training curves", _figures([curves_figure(drawn)] if drawn else [], caption)),
         Section("Compute spent", findings.compute_spent(spend, plan)),
+        Section("All settings", findings.settings_tables(plan)),
         _caveats([*plan.caveats, *fit.caveats]),
     ]
     size = f"width {target.shape.width:,}" if target.shape else f"{format_count(params)} parameters"
     title = f"Recipe for {size} on {format_count(target.tokens)} tokens"
-    goal = f"The target has {findings.describe_scale(fit, params, target.tokens)}."
+    goal = f"The target has {format_count(params)} {PARAMS_WORDS[fit.params_convention]}."
     write_page(path, title, f"{goal} {_describe_runs(scene)}", sections)
 
 
 def sweep_scene(fit: Fit, table: RunTable, plan: Plan, verified: float | None = None) -> Scene:
     """What a figure of a sweep takes, as in `overview_figure(scene).savefig("ladder.png")`."""
-    labels = {"loss": "validation loss (nats per token)"}
+    labels = {"loss": "validation loss"}
     if plan.settings.parametrization.kind != "standard":
         labels |= {"lr": "base learning rate", "weight_decay": "base weight decay"}
     target = Target(_params_of(plan, fit), plan.target.tokens, plan.recipe, verified)
@@ -135,29 +134,34 @@ def _profiles(scene: Scene) -> Section:
     by_size = _figures(
         [landscape.transfer_figure(scene, name, panel_size(len(swept))) for name in swept],
         "One line per size, at the longest length that varies the setting."
-        + " Weight decay is compared at one rate and batch." * ("weight_decay" in swept)
+        + " Weight decays above zero are compared at one rate and batch."
+        * ("weight_decay" in swept)
         + " The band is the 90% interval of the target's optimum." * bool(scene.target),
     )
-    return Section("Loss against each setting", by_length + by_size)
+    return Section("Loss by setting", by_length + by_size)
 
 
 def _maps(scene: Scene) -> Section:
     """The longest run of each size, or every length where there are few sizes."""
     by_size = landscape.cells_varying(scene, "lr", "batch_tokens")
     shown = [cell for cells in by_size for cell in (cells[-1:] if len(by_size) > 2 else cells)]
-    shown = spread(shown, MOST_SIZES)
-    figures = [landscape.map_figure(scene, cell, panel_size(len(shown))) for cell in shown]
+    figures = landscape.map_figures(scene, spread(shown, MOST_SIZES))
     caption = (
         "Loss above the cell's best, in percent: darker is better. The best run is outlined, "
         "crosses diverged, and blanks were not tried."
     )
-    return Section("Rate and batch together", _figures(figures, caption))
+    return Section("Rate and batch", _figures(figures, caption))
 
 
 def _trends(scene: Scene, quantities: Iterable[str]) -> list[Block]:
     names = [name for name in quantities if trends.has_trend(scene, name)]
+    size = panel_size(len(names) + bool(scene.fit.critical_batch))
+    figures = [trends.trend_figure(scene, name, size) for name in names]
+    if critical := scene.fit.critical_batch:
+        furthest = scene.target.tokens if scene.target else 0
+        figures.append(trends.critical_batch_figure(critical, furthest, size))
     return _figures(
-        [trends.trend_figure(scene, name, panel_size(len(names))) for name in names],
+        figures,
         "Dots are where the fit places each cell's optimum"
         + ", and for the loss its best run" * ("loss" in names)
         + ". Lines are what it would recommend, which leans to the safe side. Bars and bands are "
@@ -172,7 +176,7 @@ def _loss_and_compute(scene: Scene) -> Section:
     if isoflop := trends.isoflop_figure(scene):
         figures.append(isoflop)
         caption += " At equal FLOPs, diamonds mark the law's best sizes."
-    return Section("Loss and compute", _figures(figures, caption) + findings.loss_law(scene.fit))
+    return Section("Loss and compute", _figures(figures, caption))
 
 
 def _figures(figures: Sequence[Figure], caption: str) -> list[Block]:

@@ -16,7 +16,7 @@ from rungwise.core.runs import Floats, RunTable
 from rungwise.fit.cells import Cells, group_cells
 from rungwise.fit.loss.cells import SAME_SIZE, cluster
 from rungwise.fit.result import Fit
-from rungwise.report.style import GREEN, ORANGE, plain_number, shades
+from rungwise.report.style import GREEN, ORANGE, log_axis, plain_number, shades
 
 MOST_SIZES = 6
 LEGEND_ROW_INCHES = 0.15
@@ -31,13 +31,14 @@ PARAMS_WORDS = {
 class Quantity:
     title: str
     show: Callable[[float], str]
+    tick: Callable[[float], str] = plain_number
     tick_base: int = 10
 
 
 QUANTITIES = {
-    "lr": Quantity("Learning rate", plain_number),
-    "batch_tokens": Quantity("Batch", format_count, 2),
-    "weight_decay": Quantity("Weight decay", plain_number),
+    "lr": Quantity("Learning rate", "{:.3g}".format),
+    "batch_tokens": Quantity("Batch", format_count, format_count, 2),
+    "weight_decay": Quantity("Weight decay", "{:.3g}".format),
     "loss": Quantity("Loss", "{:#.4g}".format),
 }
 
@@ -79,6 +80,10 @@ class Scene:
     def label(self, quantity: str) -> str:
         usual = QUANTITIES[quantity].title.lower() + " in tokens" * (quantity == "batch_tokens")
         return self.axis_labels.get(quantity, usual)
+
+    def log_axis(self, axes: Axes, which: str, setting: str) -> None:
+        quantity = QUANTITIES[setting]
+        log_axis(axes, which, self.label(setting), quantity.tick, quantity.tick_base)
 
     def size_name(self, params: float) -> str:
         """The width where that tells the sizes apart, and otherwise the count."""

@@ -110,7 +110,7 @@ def plain_number(value: float) -> str:
     >>> plain_number(0.0156), plain_number(0.00025), plain_number(5.76e23), plain_number(1500)
     ('0.0156', '2.5e-4', '5.76e23', '1,500')
     """
-    if value == 0 or 1e-2 <= abs(value) < 1e5 or not np.isfinite(value):
+    if value == 0 or 1e-3 <= abs(value) < 1e5 or not np.isfinite(value):
         return f"{float(f'{value:.3g}'):,g}"
     digits, exponent = f"{value:.2e}".split("e")
     return f"{float(digits):g}e{int(exponent)}"
@@ -142,8 +142,10 @@ class _RoundTicks(ticker.LogLocator):
             ticks = ticks[(ticks >= min(vmin, vmax)) & (ticks <= max(vmin, vmax))]
             if len(ticks) <= most:
                 break
-        if len(ticks) < 2:
+        if len(ticks) < min(3, most - 1) and high - low < (0.8 if self._radix == 10 else 2):
             return [
-                tick for tick in ticker.MaxNLocator(most - 1).tick_values(vmin, vmax) if tick > 0
+                tick
+                for tick in ticker.MaxNLocator(most, steps=[1, 2, 5, 10]).tick_values(vmin, vmax)
+                if tick > 0
             ]
         return ticks[:: -(-len(ticks) // most)]

@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 from rungwise.core.counts import format_count
 from rungwise.core.estimates import Estimate
 from rungwise.core.runs import Floats, RunTable
+from rungwise.fit.critical_batch import CriticalBatch
 from rungwise.fit.loss import LossFit
 from rungwise.fit.loss.cells import SAME_SIZE, best_cells, cluster
 from rungwise.fit.loss.frontier import SAME_BUDGET
@@ -27,6 +28,7 @@ from rungwise.report.style import Size, figure_style, log_axis, new_figure, plai
 
 MOST_POINTS = 300
 MOST_ERROR_BARS = 40
+SIDE_BY_SIDE = 1.03  # keeps the bars of sizes that share a length apart
 MOST_BUDGETS = 8
 FEWEST_SIZES_PER_BUDGET = 4
 REACH_WITHOUT_TARGET = 4.0  # in tokens; its square in compute
@@ -51,11 +53,35 @@ def overview_figure(scene: Scene) -> Figure:
     """A sweep in one picture: the best rate across sizes, and the loss out to the target."""
     figure, (left, right) = new_figure((style.WIDE[0], 3.7), columns=2)
     draw_transfer(left, scene, "lr", with_loss=True)
-    left.set_title("The rate, from the ladder to the target")
+    left.set_title("Small runs choose the rate")
     _draw_trend(right, scene, "loss")
-    right.set_title("The loss, predicted before the target ran")
+    right.set_title("and predict the target's loss")
     legend_below(figure)
     return figure
+
+
+@figure_style()
+def critical_batch_figure(critical: CriticalBatch, furthest_tokens: float, size: Size) -> Figure:
+    figure, (axes,) = new_figure(size)
+    levels = spread(critical.measured, MOST_ERROR_BARS)
+    tokens = np.array([level.least_tokens for level in levels])
+    value, low, high = _columns([level.batch_tokens for level in levels])
+    axes.vlines(tokens, low, high, color=style.BLUE, lw=0.9, alpha=0.4)
+    axes.plot(tokens, value, "o", ms=4, mew=0, label="one size at one loss")
+    lengths = np.geomspace(tokens.min() / 1.15, max(tokens.max() * 1.15, furthest_tokens), 16)
+    _draw_estimates(axes, lengths, _columns(list(map(critical.predict, lengths))), "fitted")
+    log_axis(axes, "x", "tokens needed at a small batch", format_count)
+    log_axis(axes, "y", "batch in tokens", format_count, 2)
+    axes.set_title("Critical batch")
+    legend_below(figure)
+    return figure
+
+
+def _draw_estimates(axes: Axes, x: Floats, columns: Floats, label: str) -> None:
+    value, low, high = columns
+    if np.isfinite(value).any():
+        axes.fill_between(x, low, high, color=style.ORANGE, alpha=0.13, lw=0)
+        axes.plot(x, value, "--", lw=1.4, color=style.ORANGE, zorder=4, label=label)
 
 
 def _loss_cells(scene: Scene, law: LossFit) -> RunTable:
@@ -89,7 +115,7 @@ def _predicted(scene: Scene, quantity: str, params: float | Floats, tokens: Floa
     scales = np.broadcast(params, tokens)
     if quantity == "loss" and scene.fit.loss:
         return _columns([scene.fit.loss.predict(*scale) for scale in scales])
-    optima_only = scene.fit.model_copy(update={"loss": None})
+    optima_only = scene.fit.model_copy(update={"loss": None, "critical_batch": None})
     return _columns([getattr(optima_only.predict(*scale), quantity) for scale in scales])
 
 
@@ -98,12 +124,16 @@ def _draw_trend(axes: Axes, scene: Scene, quantity: str) -> None:
     params, tokens, value, low, high = np.array(spread(measured, MOST_POINTS)).T
     colours = scene.size_colours(params)
     if quantity != "loss" and len(params) <= MOST_ERROR_BARS:
+        rank = cluster(params, SAME_SIZE)
+        tokens = tokens * SIDE_BY_SIDE ** (rank - rank.max() / 2)
         axes.vlines(tokens, low, high, colors=list(colours), lw=0.9, alpha=0.55)
     _draw_points(axes, tokens, value, colours)
     size = cluster(measured[:, 0], SAME_SIZE)
     for picked in spread(range(size.max() + 1), MOST_SIZES):
         own_params, own_tokens = measured[size == picked, :2].T
-        lengths = np.geomspace(own_tokens.min() / 1.15, own_tokens.max() * 1.15, 7)
+        lengths = np.geomspace(
+            own_tokens.min() / 1.15, own_tokens.max() * 1.15, 7 if quantity == "loss" else 2
+        )
         line = _predicted(scene, quantity, own_params[0], lengths)[0]
         colour, name = scene.size_colours(own_params)[0], scene.size_name(own_params[0])
         axes.plot(lengths, line, lw=1.1, color=colour, label=name)
@@ -112,8 +142,10 @@ def _draw_trend(axes: Axes, scene: Scene, quantity: str) -> None:
     if quantity == "loss":
         _frame_losses(axes, scene, value)
     else:
-        unit = QUANTITIES[quantity]
-        log_axis(axes, "y", scene.label(quantity), unit.show, unit.tick_base)
+        scene.log_axis(axes, "y", quantity)
+        middle = np.sqrt(axes.dataLim.y0 * axes.dataLim.y1)  # a flat law should look flat
+        axes.update_datalim([(tokens[0], middle / 2), (tokens[0], middle * 2)])
+        axes.autoscale_view()
 
 
 def _frame_losses(axes: Axes, scene: Scene, losses: Floats) -> None:
@@ -136,16 +168,14 @@ def _draw_band(axes: Axes, scene: Scene, quantity: str, measured: Floats) -> Non
     target, by_compute = scene.target, measured[np.argsort(measured[:, 0] * measured[:, 1]), :2]
     end = (target.params, target.tokens) if target else by_compute[-1] * REACH_WITHOUT_TARGET
     lengths = [measured[:, 1].min(), measured[:, 1].max(), end[1]]
-    tokens = np.geomspace(min(lengths), max(lengths), 16)
+    tokens = np.geomspace(min(lengths), max(lengths), 16 if quantity == "loss" else 6)
     band, label = _predicted(scene, quantity, end[0], tokens), f"N = {format_count(end[0])}"
     if np.isnan(band[0]).mean() > 0.5:
         params, tokens = np.geomspace(by_compute[0], end, 16).T
         band, label = _predicted(scene, quantity, params, tokens), "N growing with D"
     elif target:
         label = "target's size"
-    if np.isfinite(band[0]).any():
-        axes.fill_between(tokens, band[1], band[2], color=style.ORANGE, alpha=0.13, lw=0)
-        axes.plot(tokens, band[0], "--", lw=1.3, color=style.ORANGE, label=label)
+    _draw_estimates(axes, tokens, band, label)
     if target and (estimate := getattr(target.recipe, quantity)):
         mark_target(axes, target.tokens, estimate, "predicted" if quantity == "loss" else "recipe")
     if target and target.measured_loss and quantity == "loss":
@@ -154,7 +184,7 @@ def _draw_band(axes: Axes, scene: Scene, quantity: str, measured: Floats) -> Non
 
 @figure_style()
 def frontier_figures(scene: Scene) -> list[Figure]:
-    """Against compute: the least loss, and the best size. None where the runs cannot tell."""
+    """Against compute: the least loss, and the best size. Empty where the runs cannot tell."""
     if not (law := scene.fit.loss):
         return []
     runs = _loss_cells(scene, law)
@@ -168,13 +198,12 @@ def frontier_figures(scene: Scene) -> list[Figure]:
     figures = []
     for name, title in (("loss", "Least loss for a budget"), ("params", "Best size for a budget")):
         figure, (axes,) = new_figure()
-        value, low, high = _columns([split and getattr(split, name) for split in splits])
         _draw_points(axes, flops, getattr(runs, name), scene.size_colours(runs.params))
         for size in spread(np.unique(runs.params), 3):
             colour = scene.size_colours([size])[0]
             axes.plot([], [], "o", mew=0, color=colour, label=scene.size_name(size))
-        axes.fill_between(budgets, low, high, color=style.ORANGE, alpha=0.13, lw=0)
-        axes.plot(budgets, value, lw=1.5, color=style.ORANGE, zorder=4, label="compute-optimal")
+        best = _columns([split and getattr(split, name) for split in splits])
+        _draw_estimates(axes, budgets, best, "compute-optimal")
         log_axis(axes, "x", "training FLOPs (6ND)")
         if target and (height := target.params if name == "params" else target.recipe.loss):
             point = height if isinstance(height, Estimate) else _exactly(height)
