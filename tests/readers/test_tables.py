@@ -137,6 +137,8 @@ def test_the_unit_of_a_batch_is_settled_by_evidence(save, columns, cells, option
         ("params,tokens,loss,batch_size\n1e8,1e9,3,256", "sequences or tokens"),
         ("params,tokens,loss,batch_size,seq_len\n1e8,1e9,3,4096,2048", "sequences or tokens"),
         ("params,tokens,loss,batch_sequences\n1e8,1e9,3,256", "seq_len"),
+        ("N,D,loss,batch_size,block_size,grad_accum\n1e8,1e9,3,12,1024,40", "micro-step"),
+        ("N,D,loss,batch_tokens,steps\n1e8,1e9,3,256,1907", r"batch_tokens\*2048"),
         ("params,tokens,loss\n125,2.5e9,3", r"params=params\*1e6"),
         ("params,tokens,loss\n1300,26e9,3", r"params=params\*1e6"),
         ("params,tokens,loss\n1300,26000,3", "plain count"),

@@ -1,5 +1,6 @@
 """A sheet's columns as numbers in rungwise's units, or a refusal where the unit is in doubt."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import get_args
@@ -15,6 +16,8 @@ from rungwise.readers.sheets import Sheet
 CONVENTIONS: tuple[ParamsConvention, ...] = get_args(ParamsConvention)
 SMALLEST_COUNT = 1000  # of parameters or tokens; anything less is in millions or billions
 PLAUSIBLE_TOKENS_PER_PARAM = (2e-2, 2e5)
+SHORTEST_SEQUENCE = 64
+_SPLITS_A_BATCH = re.compile(r"accum|world.?size|(n|num).?(gpus?|devices)$", re.IGNORECASE)
 STEP_TOLERANCE = 0.02  # nominal token counts are rounded to whole steps
 
 
@@ -88,8 +91,8 @@ def _parse(sheet: Sheet, match: Match, decimal_comma: bool) -> Floats:
     except ValueError as error:
         example = "125M, 7e9 or 2048" if count else "0.003 or 3e-3"
         raise refuse(error.args[0], f"which is no number. Write it like {example}.") from None
-    small = (values > 0) & (values < SMALLEST_COUNT)
-    if count and (split := small & (np.abs(values - np.round(values)) > 1e-6)).any():
+    small = np.where((values > 0) & (values < SMALLEST_COUNT), values, 0)
+    if count and (split := np.abs(small - np.round(small)) > 1e-6).any():
         raise refuse(
             cells[int(split.argmax())],
             "which is no whole count. Write it out in full, or give the column's unit, as in "
@@ -116,6 +119,8 @@ def _choose_size(found: Quantities) -> None:
 
 def _settle_batch(found: Quantities) -> None:
     quantity = next((name for name in ("batch_sequences", "batch") if found.has(name)), None)
+    if found.has("batch_tokens"):
+        _require_batch_in_tokens(found)
     if found.has("batch_tokens") or quantity is None:
         return
     batch, column = found.values[quantity], found.origins[quantity]
@@ -128,6 +133,11 @@ def _settle_batch(found: Quantities) -> None:
     elif (unit := _tokens_per_unit(found, batch)) is not None:
         origin = f"{column} x {unit:,}, since tokens = {column} x {unit:,} x steps"
         found.put("batch_tokens", batch * unit, origin)
+    elif splitter := _batch_splitter(found, found.matches[quantity]):
+        raise found.refuse(
+            f"{column} may be the batch of one device or micro-step, since there is also "
+            f"{splitter!r}. Add a batch_tokens column with the tokens of one optimizer step."
+        )
     elif length is not None and (batch < length).any():
         origin = f"{column} x seq_len, since a batch of tokens cannot be below one sequence"
         found.put("batch_tokens", batch * length, origin)
@@ -142,6 +152,26 @@ def _settle_batch(found: Quantities) -> None:
             f'--column "batch_tokens={column}" for tokens, or '
             f'--column "batch_tokens={column}*2048" for sequences of 2048.'
         )
+
+
+def _require_batch_in_tokens(found: Quantities) -> None:
+    unit, column = (
+        _tokens_per_unit(found, found.values["batch_tokens"]),
+        found.origins["batch_tokens"],
+    )
+    if unit is not None and unit >= SHORTEST_SEQUENCE:
+        raise found.refuse(
+            f"{column} is taken as tokens, but by {found.origins['steps']} a step holds {unit:,} "
+            f'times as many. If it counts sequences, pass --column "batch_tokens={column}*{unit}".'
+        )
+
+
+def _batch_splitter(found: Quantities, batch: Match) -> str | None:
+    """A column that says that a step was split, beside a batch that does not say it is global."""
+    if batch.rank < 0 or re.search("global|total|gbs", batch.column, re.IGNORECASE):
+        return None
+    splitters = (name for name in found.sheet.columns if _SPLITS_A_BATCH.search(name))
+    return next((name for name in splitters if set(found.sheet.columns[name]) - {"1", ""}), None)
 
 
 def _tokens_per_unit(found: Quantities, batch: Floats) -> int | None:
