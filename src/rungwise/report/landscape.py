@@ -143,15 +143,24 @@ def _frame_profiles(
     tallest = max(np.nanmax(runs.loss) for runs in series)
     top = min(tallest, highest + max(0.5 * (highest - min(floors)), 0.04 * highest))
     margin = 0.07 * (top - bottom) or 0.01 * top
-    fallen = np.concatenate([getattr(runs, setting)[np.isnan(runs.loss)] for runs in series])
-    if setting != "lr":  # usually the rate was at fault
-        finished = [getattr(runs, setting)[np.isfinite(runs.loss)] for runs in series]
-        fallen = np.setdiff1d(fallen, np.concatenate(finished))
-    if len(fallen := fallen[fallen > 0]):
-        fallen = fallen[np.unique(_pooled(fallen), return_index=True)[1]]
-        axes.plot(fallen, np.full(len(fallen), top + margin), clip_on=False, **_DIVERGED)
+    if len(fallen := _diverged_values(series, setting)):
+        axes.plot(fallen, np.full(len(fallen), top + margin), **_DIVERGED)
+        top += margin
     scene.log_axis(axes, "x", setting)
     axes.set(ylim=(bottom - margin, top + margin), ylabel=scene.label("loss"))
+
+
+def _diverged_values(series: list[RunTable], setting: str) -> Floats:
+    """Rates at which any run diverged. Another setting is blamed only where every run did."""
+    known = [_known(runs, setting) for runs in series]
+    values = np.concatenate([getattr(runs, setting) for runs in known])
+    fell = np.isnan(np.concatenate([runs.loss for runs in known]))
+    if not fell.any():
+        return np.empty(0)
+    pool = _pooled(values)
+    if setting != "lr":
+        fell &= ~np.isin(pool, pool[~fell])
+    return np.asarray(values[fell][np.unique(pool[fell], return_index=True)[1]])
 
 
 @figure_style()

@@ -170,7 +170,8 @@ def _trends(scene: Scene, quantities: Iterable[str]) -> list[Block]:
 
 
 def _loss_and_compute(scene: Scene) -> Section:
-    figures = [trends.trend_figure(scene, "loss")] if scene.fit.loss else []
+    law = scene.fit.loss
+    figures = [trends.trend_figure(scene, "loss")] if law and not law.frontier else []
     figures += trends.frontier_figures(scene)
     caption = "Dots are the best run of each cell, lines the fitted law, and bands 90% intervals."
     if isoflop := trends.isoflop_figure(scene):

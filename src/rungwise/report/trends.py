@@ -13,6 +13,7 @@ from rungwise.fit.critical_batch import CriticalBatch
 from rungwise.fit.loss import LossFit
 from rungwise.fit.loss.cells import SAME_SIZE, best_cells, cluster
 from rungwise.fit.loss.frontier import SAME_BUDGET
+from rungwise.fit.recommend import recommend
 from rungwise.report import style
 from rungwise.report.landscape import draw_transfer
 from rungwise.report.scene import (
@@ -115,8 +116,8 @@ def _predicted(scene: Scene, quantity: str, params: float | Floats, tokens: Floa
     scales = np.broadcast(params, tokens)
     if quantity == "loss" and scene.fit.loss:
         return _columns([scene.fit.loss.predict(*scale) for scale in scales])
-    optima_only = scene.fit.model_copy(update={"loss": None, "critical_batch": None})
-    return _columns([getattr(optima_only.predict(*scale), quantity) for scale in scales])
+    law = scene.fit.optima
+    return _columns([getattr(recommend(law, *at), quantity) if law else None for at in scales])
 
 
 def _draw_trend(axes: Axes, scene: Scene, quantity: str) -> None:
