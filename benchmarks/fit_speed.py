@@ -3,7 +3,8 @@
     python benchmarks/fit_speed.py DATA_FOLDER [--repeats 3] [--peer-starts 4500]
 
 The peer is the fit of Hoffmann et al. 2022: L-BFGS on a Huber loss from a grid of 4,500 starts,
-with no interval and no backtest. It is timed without its imports.
+with no interval and no backtest. It is timed without its imports. Memory is an upper bound: a
+child process inherits the peak of this script.
 """
 
 import argparse
