@@ -7,6 +7,7 @@ a shape.
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from rungwise.proxy.loss import softmax_gradient
 from rungwise.proxy.model import Block
 
 # The pattern matcher would swap the plain attention for the fused kernel, which is slower here.
-_OPTIONS: dict[str, str | int | bool] = {"pattern_matcher": False}
+_OPTIONS: dict[str, Any] = {"pattern_matcher": False}
 
 
 @dataclass(frozen=True)

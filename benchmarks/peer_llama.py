@@ -1,0 +1,98 @@
+"""The peer: transformers' Llama in its fastest CPU configuration, on rungwise's own batches.
+
+That is bf16 autocast, eager attention, torch.compile of the whole model with its loss, and fused
+AdamW. It is given the trial's initialization scale, muP groups and schedule, so that both trainers
+solve the same problem.
+"""
+
+import time
+
+import torch
+import transformers
+
+from rungwise.core.parametrization import scaling_for
+from rungwise.core.trial import default_init_std
+from rungwise.proxy.loop import VALIDATION_SEQUENCES
+
+
+class PeerLlama:
+    """One compiled model per shape, drawn afresh for each trial."""
+
+    def __init__(self, shape, seq_len):
+        config = transformers.LlamaConfig(
+            vocab_size=shape.vocab,
+            hidden_size=shape.width,
+            intermediate_size=shape.mlp_width,
+            num_hidden_layers=shape.depth,
+            num_attention_heads=shape.heads,
+            num_key_value_heads=shape.kv_heads,
+            max_position_embeddings=seq_len,
+            use_cache=False,
+            attn_implementation="eager",
+        )
+        self.model = transformers.LlamaForCausalLM(config)
+        self.compiled = torch.compile(self.model, dynamic=False)
+
+    def start(self, trial):
+        shape, recipe, rule = trial.shape, trial.recipe, trial.recipe.parametrization
+        scaling = scaling_for(rule, width=shape.width, depth=shape.depth, head_size=shape.head_size)
+        std = recipe.init_std or default_init_std(rule.base_width or shape.width)
+        torch.manual_seed(trial.seed)
+        by_role = {}
+        for name, weight in self.model.named_parameters():
+            role = "head" if "lm_head" in name else "embedding" if "embed" in name else "hidden"
+            by_role.setdefault("block_gain" if weight.ndim == 1 else role, []).append(weight)
+        groups = []
+        for role, weights in by_role.items():
+            factors = scaling.groups[role]
+            # The stock model has no logit multiplier; scaling the head is the same under Adam.
+            fold = scaling.logit_multiplier if role == "head" else 1.0
+            for weight in weights:
+                if role == "block_gain":
+                    torch.nn.init.ones_(weight)
+                else:
+                    torch.nn.init.normal_(weight, std=std * factors.init_std * fold)
+            groups.append(
+                {
+                    "params": weights,
+                    "peak_lr": recipe.lr * factors.lr * fold,
+                    "weight_decay": recipe.weight_decay * factors.weight_decay / fold,
+                }
+            )
+        self.optimizer = torch.optim.AdamW(groups, betas=(recipe.beta1, recipe.beta2), fused=True)
+        self.clip_norm = recipe.clip_norm
+
+    def loss(self, sequences):
+        inputs, targets = sequences[:, :-1].contiguous(), sequences[:, 1:].contiguous()
+        with torch.autocast("cpu", torch.bfloat16):
+            return self.compiled(input_ids=inputs, labels=targets, shift_labels=targets).loss
+
+    def update(self, sequences, lr_factor):
+        loss = self.loss(sequences)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_norm, foreach=True)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak_lr"] * lr_factor
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss.item()
+
+    def train(self, trial, corpus):
+        """Training losses, validation loss, and seconds in optimizer steps after compilation."""
+        recipe, seq_len = trial.recipe, trial.seq_len
+        count = recipe.batch_tokens // seq_len
+
+        def batch(step):
+            ids = corpus.train_sequences(step * count, count, seq_len=seq_len, seed=trial.seed)
+            return torch.from_numpy(ids)
+
+        self.start(trial)
+        self.loss(batch(0)).backward()
+        self.model.zero_grad()
+        started = time.perf_counter()
+        losses = [self.update(batch(s), recipe.lr_factor_at(s)) for s in range(recipe.steps)]
+        seconds = time.perf_counter() - started
+        held_out = corpus.validation_sequences(VALIDATION_SEQUENCES, seq_len=seq_len)
+        # Whole batches with autograd on, so that the peer is not compiled a second time.
+        parts = [part for part in torch.from_numpy(held_out).split(count) if len(part) == count]
+        return losses, sum(self.loss(part).item() for part in parts) / len(parts), seconds

@@ -1,0 +1,204 @@
+"""From a finished ladder to its table of runs, its plan and its report."""
+
+import csv
+import io
+from pathlib import Path
+
+from rungwise.core.errors import InputError
+from rungwise.core.estimates import Estimates
+from rungwise.core.files import write_whole
+from rungwise.core.plan import Plan
+from rungwise.core.records import Record
+from rungwise.core.shape import Scale
+from rungwise.core.trial import Outcome, Trial
+from rungwise.fit.result import Fit, fit_runs
+from rungwise.report.runs import write_sweep_report
+from rungwise.report.training import Curve, Spend
+from rungwise.sweep.ladder import MIN_STEPS
+from rungwise.sweep.search import Search
+from rungwise.sweep.store import Store
+from rungwise.sweep.trunks import Finished, Trunk, run_rows, table_of
+
+
+class Verified(Record):
+    status: str
+    loss: float | None  # None if the target diverged
+    within_interval: bool
+
+
+class SweepResult(Record):
+    plan: Plan
+    verified: Verified | None  # None unless the target was trained
+    runs: int
+    ladder_flops: float
+    seed_noise: float | None  # standard deviation of the loss between seeds, as a share of it
+    report: Path
+
+
+def write_plan(store: Store, search: Search) -> tuple[Plan, Fit]:
+    """A stored prediction stands: it is never made again once the target may have been seen."""
+    fit_path = store.directory / "fit.json"
+    if store.plan_path.exists():
+        return Plan.load(store.plan_path), Fit.load(fit_path)
+    rows = run_rows(search.history)
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_whole(store.directory / "runs.csv", text.getvalue().encode())
+    fit = fit_runs(table_of(rows), prior=search.lattice.ladder.prior)
+    fit.save(fit_path)
+    plan = _plan(fit, search)
+    plan.save(store.plan_path)
+    return plan, fit
+
+
+def write_result(store: Store, search: Search, plan: Plan, fit: Fit, target: Trial) -> SweepResult:
+    widths = search.lattice.ladder.widths
+    by_width = {w: [done for done in search.history if done.trunk.width == w] for w in widths}
+    spend = [_spend(f"width {w}", by_width[w], search.reason_to_stop(w)) for w in widths]
+    curves = [
+        curve
+        for width in widths
+        for done in by_width[width]
+        if done.trunk.point == search.best(width)
+        for curve in _curves(f"width {width}", done)
+    ]
+    verified = None
+    if store.is_finished(target):
+        done = store.finished(Trunk(trials=(target,)))
+        spend.append(_spend("target", [done], "trained after the prediction was stored"))
+        curves += _curves("target", done)
+        verified = _verified(plan, done.outcomes[0])
+    rows, report = run_rows(search.history), store.directory / "report.html"
+    write_sweep_report(
+        report,
+        fit,
+        table_of(rows),
+        plan,
+        spend=spend,
+        curves=curves,
+        verified=verified.loss if verified else None,
+    )
+    return SweepResult(
+        plan=plan,
+        verified=verified,
+        runs=len(rows),
+        ladder_flops=sum(finished.flops for finished in search.history),
+        seed_noise=search.seed_noise(),
+        report=report,
+    )
+
+
+def _plan(fit: Fit, search: Search) -> Plan:
+    ladder = search.lattice.ladder
+    shape, seq_len = ladder.target_shape, ladder.study.model.seq_len
+    size, tokens = shape.params_non_embedding, ladder.study.target.tokens
+    free = fit.predict(size, tokens)
+    sequences = round(free.batch_tokens.value / seq_len) if free.batch_tokens else 0
+    batch_tokens = seq_len * max(1, min(sequences, tokens // seq_len // MIN_STEPS))
+    rounded = fit.predict(size, tokens, batch_tokens=batch_tokens)
+    if free.batch_tokens is None or rounded.lr is None:
+        raise InputError(
+            f"The ladder's runs, kept in runs.csv, support no recipe. {' '.join(free.caveats)}"
+        )
+    decay = (
+        rounded.weight_decay.value
+        if rounded.weight_decay
+        else search.best_decay(rounded.lr.value, tokens // batch_tokens)
+    )
+    settings = ladder.recipe(
+        lr=rounded.lr.value,
+        batch_tokens=batch_tokens,
+        weight_decay=decay,
+        tokens=tokens,
+        warmup_of=tokens,
+    )
+    interval = free.batch_tokens
+    return Plan(
+        target=Scale.of(shape, tokens=settings.tokens, seq_len=seq_len),
+        recipe=Estimates(
+            lr=rounded.lr,
+            batch_tokens=interval.replace(
+                value=batch_tokens,
+                low=min(interval.low, batch_tokens),
+                high=max(interval.high, batch_tokens),
+            ),
+            weight_decay=rounded.weight_decay,
+            loss=rounded.loss,
+        ),
+        settings=settings,
+        sources=_sources(search),
+        caveats=tuple(dict.fromkeys([*rounded.caveats, *_caveats(search)])),
+    )
+
+
+def _sources(search: Search) -> dict[str, str]:
+    ladder = search.lattice.ladder
+    base_width, width = ladder.widths[0], ladder.study.target.width
+    origin = f"fitted to the ladder at widths {', '.join(map(str, ladder.widths))}"
+    rate, decay = "AdamW peak rate", "PyTorch's AdamW convention"
+    if ladder.study.training.parametrization == "mup":
+        rate += f" at muP base width {base_width}; hidden matrices take x{base_width / width:.3g}"
+        decay += f"; hidden matrices take x{width / base_width:.3g}, norm gains none"
+    return {
+        "lr": f"{rate}; {origin}",
+        "batch_tokens": f"tokens per optimizer step, in whole sequences; {origin}",
+        "weight_decay": f"{decay}; {origin}",
+        "loss": f"validation loss in nats per token, for this data and tokenizer; {origin}",
+    }
+
+
+def _caveats(search: Search) -> list[str]:
+    ladder = search.lattice.ladder
+    caveats = [
+        f"Width {width} stopped early: {search.reason_to_stop(width)}."
+        for width in ladder.widths
+        if not search.is_settled(width)
+    ]
+    if noise := search.seed_noise():
+        caveats.append(
+            f"Another seed moves the loss by about {noise:.2%} (one standard deviation, at width "
+            f"{ladder.widths[0]}). Smaller differences between recipes mean little."
+        )
+    if (epochs := ladder.study.data.max_epochs) > 1:
+        caveats.append(
+            f"The data may repeat up to {epochs:g} times. A target that repeats it more often "
+            "than the rungs did will end above the predicted loss."
+        )
+    caveats.append(
+        "Depth, context length, warm-up share, schedule and betas were held fixed, not tuned: the "
+        "recipe is for these values."
+    )
+    outcomes = (outcome for finished in search.history for outcome in finished.outcomes)
+    return caveats + [caveat for outcome in outcomes for caveat in outcome.caveats]
+
+
+def _verified(plan: Plan, outcome: Outcome) -> Verified:
+    predicted, loss = plan.recipe.loss, outcome.loss
+    within = predicted is not None and loss is not None and predicted.low <= loss <= predicted.high
+    return Verified(status=outcome.status, loss=loss, within_interval=within)
+
+
+def _spend(label: str, history: list[Finished], note: str) -> Spend:
+    runs = [run for finished in history for run in finished.runs]
+    return Spend(
+        label=label,
+        trials=len(runs),
+        diverged=sum(outcome.loss is None for _, outcome in runs),
+        flops=sum(finished.flops for finished in history),
+        flops_from_scratch=sum(trial.flops for trial, _ in runs),
+        seconds=sum(finished.seconds for finished in history),
+        note=note,
+    )
+
+
+def _curves(label: str, finished: Finished) -> list[Curve]:
+    """The longest run whole, and each shorter one from its fork."""
+    curves = []
+    for trial, outcome in finished.runs:
+        is_longest = trial is finished.trunk.trials[-1]
+        start = 0 if is_longest else trial.recipe.tokens_before(trial.fork_step)
+        if points := [point for point in outcome.curve if point[0] >= start]:
+            curves.append(Curve(label, *zip(*points, strict=True)))
+    return curves

@@ -1,0 +1,164 @@
+"""The rungs in width and tokens that a budget buys, and the trials on them."""
+
+import math
+from collections.abc import Iterator
+from itertools import count
+from typing import Literal
+
+from rungwise.core.counts import format_count
+from rungwise.core.errors import InputError
+from rungwise.core.parametrization import Parametrization
+from rungwise.core.recipe import Recipe
+from rungwise.core.records import Record
+from rungwise.core.schedules import Schedule
+from rungwise.core.shape import Shape
+from rungwise.core.trial import default_init_std
+from rungwise.sweep.study import Study
+
+# The narrowest rung starts from a guess and measures the seed noise; the others start from it.
+EXPECTED_TRUNKS_FIRST_RUNG, EXPECTED_TRUNKS = 18, 10
+MIN_STEPS = 16  # of the shortest run at the largest batch
+_MIN_SEQUENCES = 16 * MIN_STEPS  # of the shortest run: leaves room to search the batch
+_MIN_WIDTH = 32
+
+
+class Ladder(Record):
+    study: Study
+    vocab: int
+    widths: tuple[int, ...]  # rising
+    lengths_tokens: tuple[int, ...]  # each twice the last
+
+    @property
+    def target_shape(self) -> Shape:
+        return self.shape(self.study.target.width)
+
+    @property
+    def target_flops(self) -> int:
+        return self.study.target.tokens * self.flops_per_token(self.study.target.width)
+
+    @property
+    def budget_flops(self) -> float:
+        budget = self.study.budget
+        return budget.flops or (budget.target_runs or 0) * self.target_flops
+
+    @property
+    def expected_flops(self) -> float:
+        return sum(self.expected_trunks(width) * self.trunk_flops(width) for width in self.widths)
+
+    @property
+    def max_batch_tokens(self) -> int:
+        return _largest_batch(self.lengths_tokens[0], self.study.model.seq_len)
+
+    @property
+    def prior(self) -> Literal["mup", "none"]:
+        """Published levels are for other data and larger models, so a ladder stands alone."""
+        return "mup" if self.study.training.parametrization == "mup" else "none"
+
+    def shape(self, width: int) -> Shape:
+        return self.study.model.shape(width, self.vocab)
+
+    def flops_per_token(self, width: int) -> int:
+        return self.shape(width).flops_per_token(self.study.model.seq_len)
+
+    def expected_trunks(self, width: int) -> int:
+        return EXPECTED_TRUNKS_FIRST_RUNG if width == self.widths[0] else EXPECTED_TRUNKS
+
+    def trunk_flops(self, width: int) -> float:
+        """The longest run, and the decays of the shorter ones."""
+        *shorter, longest = self.lengths_tokens
+        tokens = longest + self.study.training.decay_share * sum(shorter)
+        return tokens * self.flops_per_token(width)
+
+    def recipe(
+        self, *, lr: float, batch_tokens: int, weight_decay: float, tokens: int, warmup_of: int
+    ) -> Recipe:
+        """The warm-up is a share of `warmup_of` tokens, so that shorter runs can share it."""
+        training, base_width = self.study.training, self.widths[0]
+        steps = tokens // batch_tokens
+        decay_steps = max(1, round(training.decay_share * steps))
+        is_mup = training.parametrization == "mup"
+        return Recipe(
+            parametrization=Parametrization(
+                kind=training.parametrization, base_width=base_width if is_mup else None
+            ),
+            lr=lr,
+            batch_tokens=batch_tokens,
+            steps=steps,
+            weight_decay=weight_decay,
+            init_std=default_init_std(base_width if is_mup else self.study.target.width),
+            schedule=Schedule(
+                warmup_steps=int(training.warmup_share * warmup_of / batch_tokens),
+                decay_steps=decay_steps,
+            ),
+            **training.model_dump(include={"beta1", "beta2", "clip_norm", "z_loss"}),
+        )
+
+
+def lay_out(study: Study, vocab: int) -> Ladder:
+    """The largest ladder whose search is expected to fit in the budget."""
+    _require_room_for_warmup(study)
+    cheapest = None
+    for ladder in _shrinking_ladders(study, vocab):
+        if ladder.expected_flops <= ladder.budget_flops:
+            return ladder
+        cheapest = ladder
+    if cheapest is None:
+        needed = _MIN_SEQUENCES * study.model.seq_len * 2 ** (study.ladder.lengths - 1)
+        raise InputError(
+            f"The runs are too short for a ladder: its longest needs {needed:,} tokens, and by "
+            "default the target twice that. Raise the tokens, or lower seq_len or ladder.lengths."
+        )
+    raise InputError(
+        f"The budget, {format_count(cheapest.budget_flops)} FLOPs, is too small. The cheapest "
+        f"ladder (widths {list(cheapest.widths)}, up to {cheapest.lengths_tokens[-1]:,} tokens) "
+        f"needs {cheapest.expected_flops * 1.005:.3g} FLOPs, or target_runs = "
+        f"{cheapest.expected_flops / cheapest.target_flops * 1.005:.3g}."
+    )
+
+
+def _require_room_for_warmup(study: Study) -> None:
+    training = study.training
+    warmup_of_shortest = training.warmup_share * 2 ** (study.ladder.lengths - 1)
+    if warmup_of_shortest + training.decay_share > 0.9:
+        raise InputError(
+            f"The warm-up would take {warmup_of_shortest:.0%} of the shortest run and the decay "
+            f"{training.decay_share:.0%}, which leaves no stable phase to share. Lower "
+            "training.warmup_share, training.decay_share or ladder.lengths."
+        )
+
+
+def _shrinking_ladders(study: Study, vocab: int) -> Iterator[Ladder]:
+    """From half the target's width and tokens downwards, at its tokens per parameter."""
+    chosen, seq_len = study.ladder, study.model.seq_len
+    for shrink in (2 ** (-notch / 16) for notch in count()):
+        longest = chosen.longest_tokens or study.target.tokens / 2 * shrink**2
+        shortest = int(longest) >> (chosen.lengths - 1)
+        if shortest < _MIN_SEQUENCES * seq_len or shrink < 1e-4:
+            return
+        # Every batch of the search then divides every length.
+        shortest -= shortest % _largest_batch(shortest, seq_len)
+        yield Ladder(
+            study=study,
+            vocab=vocab,
+            widths=tuple(sorted(set(chosen.widths or _widths(study, shrink)))),
+            lengths_tokens=tuple(shortest << doubling for doubling in range(chosen.lengths)),
+        )
+
+
+def _widths(study: Study, shrink: float) -> list[int]:
+    """Three widths that span about a factor of two, in whole groups of heads."""
+    step = study.model.width_step
+    fewest = math.ceil(_MIN_WIDTH / step)
+    if (fewest + 2) * step >= study.target.width:
+        raise InputError(
+            f"Widths move in steps of {step} (head_size x heads_per_kv_head), which leaves no "
+            f"three rungs below the target's {study.target.width}. Widen the target, lower "
+            "head_size, or set ladder.widths."
+        )
+    top = max(fewest + 2, int(study.target.width / 2 * shrink / step))
+    bottom = max(fewest, top // 2)
+    return [step * groups for groups in (bottom, round(math.sqrt(bottom * top)), top)]
+
+
+def _largest_batch(tokens: int, seq_len: int) -> int:
+    return seq_len << int(math.log2(tokens / seq_len / MIN_STEPS))

@@ -1,0 +1,147 @@
+"""The study file: what the user states about data, architecture, target and budget."""
+
+import tomllib
+from importlib.resources import files
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, model_validator
+
+from rungwise.core.counts import Count
+from rungwise.core.errors import InputError
+from rungwise.core.records import Record
+from rungwise.core.shape import Shape
+from rungwise.core.trial import DECAY_SHARE, WARMUP_SHARE, Precision
+from rungwise.corpus.spec import STDLIB, DataSpec
+
+
+class Architecture(Record):
+    """What the rungs and the target have in common."""
+
+    depth: Count
+    head_size: Count
+    seq_len: Count
+    mlp_ratio: PositiveFloat = 3.0
+    heads_per_kv_head: Count = 1
+    qk_norm: bool = False
+    tied_embeddings: bool = False
+    rope_theta: PositiveFloat = 10_000.0
+
+    @property
+    def width_step(self) -> int:
+        return self.head_size * self.heads_per_kv_head
+
+    def shape(self, width: int, vocab: int) -> Shape:
+        return Shape(
+            width=width,
+            depth=self.depth,
+            head_size=self.head_size,
+            kv_heads=width // self.width_step,
+            mlp_width=max(1, round(self.mlp_ratio * width)),
+            vocab=vocab,
+            qk_norm=self.qk_norm,
+            tied_embeddings=self.tied_embeddings,
+            rope_theta=self.rope_theta,
+        )
+
+
+class Target(Record):
+    width: Count
+    tokens: Count
+
+
+class Budget(Record):
+    """For the ladder alone: training the target is extra."""
+
+    flops: Count | None = None
+    target_runs: PositiveFloat | None = None
+
+    @model_validator(mode="after")
+    def _one_unit(self) -> Self:
+        if (self.flops is None) == (self.target_runs is None):
+            raise ValueError("give either flops or target_runs.")
+        return self
+
+
+class LadderChoices(Record):
+    """What is left out is laid out from the budget."""
+
+    widths: tuple[Count, ...] | None = Field(default=None, min_length=2, max_length=12)
+    longest_tokens: Count | None = None
+    lengths: int = Field(default=3, ge=2, le=8)
+
+
+class Training(Record):
+    parametrization: Literal["mup", "standard"] = "mup"
+    warmup_share: float = Field(default=WARMUP_SHARE, ge=0, lt=1)
+    decay_share: float = Field(default=DECAY_SHARE, gt=0, lt=1)
+    beta1: float = Field(default=0.9, ge=0, lt=1)
+    beta2: float = Field(default=0.95, ge=0, lt=1)
+    clip_norm: NonNegativeFloat = 1.0
+    z_loss: NonNegativeFloat = 0.0
+    seed: NonNegativeInt = 0
+    precision: Precision | None = None
+
+
+class Study(Record):
+    data: DataSpec
+    model: Architecture
+    target: Target
+    budget: Budget
+    ladder: LadderChoices = LadderChoices()
+    training: Training = Training()
+
+    @model_validator(mode="after")
+    def _widths_fit(self) -> Self:
+        for width in (self.target.width, *(self.ladder.widths or ())):
+            if width % self.model.width_step:
+                raise ValueError(
+                    f"width {width} is not a multiple of head_size x heads_per_kv_head, "
+                    f"{self.model.width_step}."
+                )
+        return self
+
+
+def read_study(path: str | Path) -> Study:
+    """Paths in the file are relative to the file."""
+    path = Path(path)
+    try:
+        fields = _lower_keys(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except UnicodeDecodeError:
+        raise InputError(f"{path} is not UTF-8 text, as TOML must be. Save it as UTF-8.") from None
+    except tomllib.TOMLDecodeError as error:
+        raise InputError(
+            f'{path} is not valid TOML: {error}. Text and counts such as "7B" need quotes.'
+        ) from None
+    study = Study.parse(fields, str(path))
+
+    def locate(name: str) -> str:
+        return name if name == STDLIB else str(path.resolve().parent / Path(name).expanduser())
+
+    data = study.data.replace(
+        paths=tuple(map(locate, study.data.paths)),
+        validation_paths=tuple(map(locate, study.data.validation_paths)),
+        tokenizer=study.data.tokenizer and locate(study.data.tokenizer),
+    )
+    return study.replace(data=data)
+
+
+def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:
+    lowered = {
+        key.lower(): _lower_keys(value) if isinstance(value, dict) else value
+        for key, value in table.items()
+    }
+    if len(lowered) < len(table):
+        raise InputError(f"Two of these keys differ only in letter case: {', '.join(table)}.")
+    return lowered
+
+
+def write_example_study(path: str | Path) -> None:
+    """The commented study that the demo runs. An existing file is never replaced."""
+    path = Path(path)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        with path.open("xb") as file:
+            file.write(files(__package__).joinpath("example.toml").read_bytes())
+    except FileExistsError:
+        raise InputError(f"{path} exists already. Name another file, or delete it.") from None
