@@ -12,7 +12,7 @@ from rungwise.report.scene import legend_below
 from rungwise.report.style import figure_style, log_axis, new_figure
 from rungwise.report.training import TARGET, Curve
 
-MOST_POINTS = 200
+SMOOTHING = 0.05  # in ln tokens
 SHOWN_FROM = 0.25  # of the shortest run: before that, the fall of the loss would hide the rest
 
 
@@ -23,7 +23,7 @@ def curves_figure(curves: Sequence[Curve]) -> Figure:
     colours = {TARGET: style.ORANGE, **dict(zip(rungs, style.shades(len(rungs)), strict=True))}
     start = SHOWN_FROM * min(curve.tokens[-1] for curve in curves)
     for curve in curves:
-        tokens, loss = _thinned(curve, start)
+        tokens, loss = _smoothed(curve, start)
         axes.plot(tokens, loss, lw=1.3, color=colours[curve.label], label=curve.label)
         axes.plot(tokens[-1:], loss[-1:], "o", ms=4, color=colours[curve.label])
     log_axis(axes, "x", "training tokens", format_count)
@@ -32,13 +32,11 @@ def curves_figure(curves: Sequence[Curve]) -> Figure:
     return figure
 
 
-def _thinned(curve: Curve, start: float) -> tuple[Floats, Floats]:
-    """Means over equal steps of the logarithmic axis."""
+def _smoothed(curve: Curve, start: float) -> tuple[Floats, Floats]:
+    """Means over equal steps of the logarithmic axis, counted back from the curve's end."""
     tokens, loss = np.array([curve.tokens, curve.loss], dtype=float)
     shown = (tokens >= start) & (tokens > 0) & np.isfinite(loss)
     tokens, loss = tokens[shown], loss[shown]
-    steps = np.log(tokens) * MOST_POINTS / np.log(max(2, curve.tokens[-1] / max(start, 1)))
-    pool = np.unique(steps.astype(int), return_inverse=True)[1]
-    return np.bincount(pool, tokens) / np.bincount(pool), np.bincount(pool, loss) / np.bincount(
-        pool
-    )
+    steps = np.ceil(np.log(tokens / curve.tokens[-1]) / SMOOTHING)
+    _, pool, counts = np.unique(steps, return_inverse=True, return_counts=True)
+    return np.bincount(pool, tokens) / counts, np.bincount(pool, loss) / counts

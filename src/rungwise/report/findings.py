@@ -11,7 +11,7 @@ from rungwise.fit.recommend import Prediction
 from rungwise.fit.result import Fit
 from rungwise.report.page import Block, Highlight, Highlights, Table
 from rungwise.report.plan_tables import describe_schedule, groups_table
-from rungwise.report.scene import PARAMS_WORDS, QUANTITIES
+from rungwise.report.scene import PARAMS_WORDS, QUANTITIES, Scene
 from rungwise.report.style import plain_number
 from rungwise.report.training import TARGET, Spend
 
@@ -44,10 +44,10 @@ def describe_scale(fit: Fit, params: float, tokens: float) -> str:
     return f"{format_count(params)} {counted} and {format_count(tokens)} tokens"
 
 
-def recipe_cards(recipe: Estimates) -> list[Highlight]:
+def recipe_cards(recipe: Estimates, scene: Scene) -> list[Highlight]:
     return [
         Highlight(
-            {"loss": "Predicted loss", "batch_tokens": "Batch in tokens"}.get(name, quantity.title),
+            "Predicted loss" if name == "loss" else scene.label(name).capitalize(),
             quantity.show(estimate.value),
             f"90%: {interval(name, estimate)}",
         )
@@ -164,7 +164,7 @@ def _critical_batch(fit: Fit) -> list[Block]:
         f"{format_count(critical.least_tokens)} tokens at a small batch"
     )
     text += f", and grows with their power {_exponent(growth)}" if growth else ""
-    return [f"{text}. It follows {critical.convention}"]
+    return [f"{text}. There, a run takes twice the least tokens and twice the fewest steps."]
 
 
 def _exponent(estimate: Estimate) -> str:

@@ -1,5 +1,7 @@
 """Figures of the runs as measured: loss against one setting, and over rate and batch."""
 
+from dataclasses import replace
+
 import numpy as np
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -7,6 +9,7 @@ from matplotlib.collections import PolyCollection
 from matplotlib.colors import BoundaryNorm, ListedColormap
 from matplotlib.figure import Figure
 from matplotlib.patches import Polygon
+from matplotlib.ticker import MaxNLocator
 
 from rungwise.core.counts import format_count
 from rungwise.core.runs import Floats, RunTable
@@ -18,8 +21,6 @@ from rungwise.report.scene import (
     QUANTITIES,
     Scene,
     legend_below,
-    mark_measured,
-    mark_target,
     spread,
 )
 from rungwise.report.style import Size, figure_style, new_figure
@@ -61,6 +62,8 @@ def rung_figure(scene: Scene, cells: list[int], size: Size = style.HALF) -> Figu
     for runs, colour in zip(series, style.blues(len(cells)), strict=True):
         _draw_profile(axes, runs, "lr", colour, format_count(runs.tokens.max()))
     _frame_profiles(axes, scene, series, "lr")
+    rates = scene.runs.lr[scene.runs.lr > 0]
+    axes.set_xlim(rates.min() / 1.2, rates.max() * 1.2)  # the same for every size
     axes.set_title(scene.size_name(series[0].params[0]).replace("width", "Width"))
     legend_below(figure)
     return figure
@@ -68,7 +71,7 @@ def rung_figure(scene: Scene, cells: list[int], size: Size = style.HALF) -> Figu
 
 @figure_style()
 def transfer_figure(scene: Scene, setting: str, size: Size = style.HALF) -> Figure:
-    """Loss against a setting, with a line per size at its longest length, and the target."""
+    """Loss above the best against a setting, with a line per size at its longest length."""
     figure, (axes,) = new_figure(size)
     draw_transfer(axes, scene, setting)
     axes.set_title(f"{QUANTITIES[setting].title}, by size")
@@ -76,24 +79,21 @@ def transfer_figure(scene: Scene, setting: str, size: Size = style.HALF) -> Figu
     return figure
 
 
-def draw_transfer(axes: Axes, scene: Scene, setting: str, *, with_loss: bool = False) -> None:
+def draw_transfer(axes: Axes, scene: Scene, setting: str) -> None:
     series = [scene.cell_runs(cells[-1]) for cells in cells_varying(scene, setting)]
     if setting == "weight_decay":
         series = list(map(_decay_slice, series))
+    series = [replace(runs, loss=runs.loss / np.nanmin(runs.loss)) for runs in series]
     for runs in series:
         params = runs.params[0]
         _draw_profile(axes, runs, setting, scene.size_colours([params])[0], scene.size_name(params))
-    target, losses = scene.target, []
-    if target and (chosen := getattr(target.recipe, setting)):
+    if scene.target and (chosen := getattr(scene.target.recipe, setting)):
         axes.axvspan(chosen.low, chosen.high, color=style.ORANGE, alpha=0.1, lw=0)
         axes.axvline(chosen.value, color=style.ORANGE, lw=1.2, label="recommended")
-        if with_loss and target.recipe.loss:
-            mark_target(axes, chosen.value, target.recipe.loss, "target, predicted")
-            losses.append(target.recipe.loss.low)
-        if with_loss and target.measured_loss:
-            mark_measured(axes, chosen.value, target.measured_loss)
-            losses.append(target.measured_loss)
-    _frame_profiles(axes, scene, series, setting, *losses)
+    _frame_profiles(axes, scene, series, setting)
+    axes.set_ylabel("loss above the size's best")
+    axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
+    axes.yaxis.set_major_formatter(lambda ratio, _: f"{round(100 * ratio - 100, 4) + 0:g}%")
 
 
 def _pooled(values: Floats) -> Ints:
@@ -134,14 +134,12 @@ def _draw_profile(axes: Axes, runs: RunTable, setting: str, colour: str, label: 
     axes.plot(values[lowest], runs.loss[lowest], "o", ms=8, mfc="none", mew=1, color=colour)
 
 
-def _frame_profiles(
-    axes: Axes, scene: Scene, series: list[RunTable], setting: str, *also_shown: float
-) -> None:
+def _frame_profiles(axes: Axes, scene: Scene, series: list[RunTable], setting: str) -> None:
     """Show the valleys and cut off the walls. Diverged runs sit along the top."""
     floors = [np.nanmin(runs.loss) for runs in series]
-    bottom, highest = min(*floors, *also_shown, np.inf), max(floors)
+    bottom, highest = min(floors), max(floors)
     tallest = max(np.nanmax(runs.loss) for runs in series)
-    top = min(tallest, highest + max(0.5 * (highest - min(floors)), 0.04 * highest))
+    top = min(tallest, highest + max(0.5 * (highest - bottom), 0.04 * highest))
     margin = 0.07 * (top - bottom) or 0.01 * top
     if len(fallen := _diverged_values(series, setting)):
         axes.plot(fallen, np.full(len(fallen), top + margin), **_DIVERGED)

@@ -14,7 +14,7 @@ from rungwise.report import findings, landscape, trends
 from rungwise.report.curves import curves_figure
 from rungwise.report.page import Block, Bullets, Figures, Highlight, Highlights, Section, write_page
 from rungwise.report.scene import MOST_SIZES, PARAMS_WORDS, QUANTITIES, Scene, Target, spread
-from rungwise.report.style import panel_size
+from rungwise.report.style import HALF, THIRD, panel_size
 from rungwise.report.training import TARGET, Curve, Spend
 
 MOST_CAVEATS = 40
@@ -33,7 +33,7 @@ def write_fit_report(
         heading = "Recipe" if fit.optima else "Prediction"
         title = f"{heading} for {findings.describe_scale(fit, largest.params, largest.tokens)}"
         recipe = findings.recipe_table(largest, findings.fitted_sources(fit), largest)
-        answer, laws = [Highlights(findings.recipe_cards(largest)), recipe], answer
+        answer, laws = [Highlights(findings.recipe_cards(largest, scene)), recipe], answer
     if len(predictions) > bool(largest):
         answer.append(findings.targets_table(fit, predictions))
     caveats = [caveat for prediction in predictions for caveat in prediction.caveats]
@@ -63,7 +63,7 @@ def write_sweep_report(
     """`verified` is the target's measured loss; a diverged target shows in `spend`."""
     scene, target = sweep_scene(fit, table, plan, verified), plan.target
     params = _params_of(plan, fit)
-    cards = findings.recipe_cards(plan.recipe)
+    cards = findings.recipe_cards(plan.recipe, scene)
     if verified is not None:
         cards.append(findings.verdict(plan.recipe.loss, verified))
     elif any(part.label == TARGET and part.diverged for part in spend):
@@ -76,7 +76,7 @@ def write_sweep_report(
     drawn = [curve for curve in curves if len(curve.tokens)]
     caption = (
         "The best run of each rung. Shorter runs leave the shared trunk where their decay starts. "
-        "The opening steps are not shown."
+        "Each point is a mean over 5% of the tokens so far. The opening steps are not shown."
     )
     sections = [
         Section("Recipe", recipe),
@@ -155,11 +155,12 @@ def _maps(scene: Scene) -> Section:
 
 def _trends(scene: Scene, quantities: Iterable[str]) -> list[Block]:
     names = [name for name in quantities if trends.has_trend(scene, name)]
-    size = panel_size(len(names) + bool(scene.fit.critical_batch))
-    figures = [trends.trend_figure(scene, name, size) for name in names]
+    count = len(names) + bool(scene.fit.critical_batch)
+    sizes = [THIRD] * 3 + [HALF] * 2 if count == 5 else [panel_size(count)] * count
+    figures = [trends.trend_figure(scene, *panel) for panel in zip(names, sizes, strict=False)]
     if critical := scene.fit.critical_batch:
         furthest = scene.target.tokens if scene.target else 0
-        figures.append(trends.critical_batch_figure(critical, furthest, size))
+        figures.append(trends.critical_batch_figure(critical, furthest, sizes[-1]))
     return _figures(
         figures,
         "Dots are where the fit places each cell's optimum"

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,12 @@ from matplotlib.figure import Figure
 from numpy.typing import ArrayLike, NDArray
 
 from rungwise.core.counts import format_count
-from rungwise.core.estimates import Estimate, Estimates
+from rungwise.core.estimates import Estimates
 from rungwise.core.runs import Floats, RunTable
 from rungwise.fit.cells import Cells, group_cells
 from rungwise.fit.loss.cells import SAME_SIZE, cluster
 from rungwise.fit.result import Fit
-from rungwise.report.style import GREEN, ORANGE, log_axis, plain_number, shades
+from rungwise.report.style import log_axis, plain_number, shades
 
 MOST_SIZES = 6
 LEGEND_ROW_INCHES = 0.15
@@ -111,23 +112,10 @@ def spread(items: Sequence[Any] | NDArray[Any], most: int) -> list[Any]:
     return [items[place] for place in places]
 
 
-def error_bar(estimate: Estimate) -> list[list[float]]:
-    return [[max(0, estimate.value - estimate.low)], [max(0, estimate.high - estimate.value)]]
-
-
-def mark_measured(axes: Axes, x: float, loss: float) -> None:
-    axes.plot(x, loss, "*", ms=12, color=GREEN, mec="white", mew=0.5, zorder=7, label="measured")
-
-
-def mark_target(axes: Axes, x: float, y: Estimate, label: str) -> None:
-    axes.errorbar(x, y.value, error_bar(y), color=ORANGE, lw=1.3, capsize=3, zorder=5)
-    axes.plot(x, y.value, "D", ms=6, color=ORANGE, mec="white", mew=0.6, zorder=6, label=label)
-
-
 def legend_below(figure: Figure) -> None:
-    """Of the first axes. The figure grows to hold it, so that neighbours keep equal plots."""
-    handles, labels = figure.axes[0].get_legend_handles_labels()
-    if not (once := dict(zip(labels, handles, strict=True))):
+    """Each label once. The figure grows to hold it, so that neighbours keep equal plots."""
+    entries = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
+    if not (once := {label: handle for handle, label in chain.from_iterable(entries)}):
         return
     entry_inches = 0.36 + 0.062 * np.quantile(list(map(len, once)), 0.75)
     rows = -(-len(once) // max(1, int(figure.get_figwidth() / entry_inches)))

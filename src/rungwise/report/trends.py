@@ -1,6 +1,7 @@
 """Figures of the fitted laws: from the measured cells out to the target."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -21,8 +22,6 @@ from rungwise.report.scene import (
     QUANTITIES,
     Scene,
     legend_below,
-    mark_measured,
-    mark_target,
     spread,
 )
 from rungwise.report.style import Size, figure_style, log_axis, new_figure, plain_number
@@ -32,7 +31,10 @@ MOST_ERROR_BARS = 40
 SIDE_BY_SIDE = 1.03  # keeps the bars of sizes that share a length apart
 MOST_BUDGETS = 8
 FEWEST_SIZES_PER_BUDGET = 4
-REACH_WITHOUT_TARGET = 4.0  # in tokens; its square in compute
+REACH_WITHOUT_TARGET = 4.0  # in size and in tokens
+_MARK: dict[str, Any] = {"ls": "", "mec": "white", "mew": 0.6, "zorder": 6}
+_TARGET = {**_MARK, "marker": "D", "ms": 6.5, "color": style.ORANGE}
+_MEASURED = {**_MARK, "marker": "*", "ms": 12, "color": style.INK}
 
 
 def has_trend(scene: Scene, quantity: str) -> bool:
@@ -51,9 +53,12 @@ def trend_figure(scene: Scene, quantity: str, size: Size = style.HALF) -> Figure
 
 @figure_style()
 def overview_figure(scene: Scene) -> Figure:
-    """A sweep in one picture: the best rate across sizes, and the loss out to the target."""
+    """A sweep in one picture: the best rate across sizes, and the loss out to the target.
+
+    Needs runs that vary the rate, and a loss law.
+    """
     figure, (left, right) = new_figure((style.WIDE[0], 3.7), columns=2)
-    draw_transfer(left, scene, "lr", with_loss=True)
+    draw_transfer(left, scene, "lr")
     left.set_title("Small runs choose the rate")
     _draw_trend(right, scene, "loss")
     right.set_title("and predict the target's loss")
@@ -178,9 +183,11 @@ def _draw_band(axes: Axes, scene: Scene, quantity: str, measured: Floats) -> Non
         label = "target's size"
     _draw_estimates(axes, tokens, band, label)
     if target and (estimate := getattr(target.recipe, quantity)):
-        mark_target(axes, target.tokens, estimate, "predicted" if quantity == "loss" else "recipe")
+        axes.vlines(target.tokens, estimate.low, estimate.high, color=style.ORANGE, lw=1.3)
+        label = "predicted" if quantity == "loss" else "recipe"
+        axes.plot(target.tokens, estimate.value, label=label, **_TARGET)
     if target and target.measured_loss and quantity == "loss":
-        mark_measured(axes, target.tokens, target.measured_loss)
+        axes.plot(target.tokens, target.measured_loss, label="measured", **_MEASURED)
 
 
 @figure_style()
@@ -206,9 +213,9 @@ def frontier_figures(scene: Scene) -> list[Figure]:
         best = _columns([split and getattr(split, name) for split in splits])
         _draw_estimates(axes, budgets, best, "compute-optimal")
         log_axis(axes, "x", "training FLOPs (6ND)")
-        if target and (height := target.params if name == "params" else target.recipe.loss):
-            point = height if isinstance(height, Estimate) else _exactly(height)
-            mark_target(axes, 6 * target.params * target.tokens, point, "target")
+        if target and target.recipe.loss:
+            height = target.params if name == "params" else target.recipe.loss.value
+            axes.plot(furthest, height, label="target", **_TARGET)
         if name == "loss":
             _frame_losses(axes, scene, runs.loss)
         else:
@@ -217,10 +224,6 @@ def frontier_figures(scene: Scene) -> list[Figure]:
         legend_below(figure)
         figures.append(figure)
     return figures
-
-
-def _exactly(value: float) -> Estimate:
-    return Estimate(value=value, low=value, high=value)
 
 
 @figure_style()
