@@ -163,10 +163,13 @@ def test_a_table_of_losses_alone_gets_the_frontier_and_no_rate_plots(tmp_path):
     loss = 1.8 + 480 / params**0.35 + 2100 / (params * ratio) ** 0.37
     table = RunTable.of(params=params, tokens=params * ratio, loss=loss)
     fit = fit_runs(table)
-    write_fit_report(tmp_path / "r.html", fit, table, [fit.predict(1e9 * n, 1e11) for n in (7, 3)])
+    predictions = [fit.predict(1e9 * n, 1e11) for n in (7, 3)]
+    write_fit_report(tmp_path / "r.html", fit, table, predictions, caveats=["Mixed data."])
     page = Page(tmp_path / "r.html")
     assert page.sections[:2] == ["Prediction", "Loss and compute"]
-    assert {"Best size for a budget", "Loss at equal FLOPs", "3B"} <= set(page.pieces)
+    assert {"Best size for a budget", "Loss at equal FLOPs", "3B", "Mixed data."} <= set(
+        page.pieces
+    )
     assert f"Predicted loss|{fit.predict(7e9, 1e11).loss.value:#.4g}" in page.text
 
 

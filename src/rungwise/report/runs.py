@@ -21,9 +21,14 @@ MOST_CAVEATS = 40
 
 
 def write_fit_report(
-    path: str | Path, fit: Fit, table: RunTable, predictions: Sequence[Prediction]
+    path: str | Path,
+    fit: Fit,
+    table: RunTable,
+    predictions: Sequence[Prediction],
+    *,
+    caveats: Sequence[str] = (),
 ) -> None:
-    """The figures lead to the largest target that has an answer."""
+    """The figures lead to the largest target that has an answer. `caveats` adds to the fit's."""
     answered = [p for p in predictions if any(getattr(p, name) for name in QUANTITIES)]
     largest = max(answered, key=lambda p: p.params * p.tokens, default=None)
     scene = Scene(fit, table, Target(largest.params, largest.tokens, largest) if largest else None)
@@ -36,7 +41,7 @@ def write_fit_report(
         answer, laws = [Highlights(findings.recipe_cards(largest, scene)), recipe], answer
     if len(predictions) > bool(largest):
         answer.append(findings.targets_table(fit, predictions))
-    caveats = [caveat for prediction in predictions for caveat in prediction.caveats]
+    of_targets = [caveat for prediction in predictions for caveat in prediction.caveats]
     sections = [
         Section(heading, answer),
         _profiles(scene),
@@ -45,7 +50,7 @@ def write_fit_report(
         _loss_and_compute(scene),
         Section("Laws", laws),
         Section("Held-out tests", findings.backtests(fit)),
-        _caveats([*fit.caveats, *caveats]),
+        _caveats([*caveats, *fit.caveats, *of_targets]),
     ]
     write_page(path, title, _describe_runs(scene), sections)
 
@@ -63,23 +68,14 @@ def write_sweep_report(
     """`verified` is the target's measured loss; a diverged target shows in `spend`."""
     scene, target = sweep_scene(fit, table, plan, verified), plan.target
     params = _params_of(plan, fit)
-    cards = findings.recipe_cards(plan.recipe, scene)
-    if verified is not None:
-        cards.append(findings.verdict(plan.recipe.loss, verified))
-    elif any(part.label == TARGET and part.diverged for part in spend):
-        cards.append(Highlight("Measured loss", "Diverged", "do not use this recipe", "bad"))
-    prediction = fit.predict(params, target.tokens, batch_tokens=plan.settings.batch_tokens)
-    recipe: list[Block] = [
-        Highlights(cards),
-        findings.recipe_table(plan.recipe, plan.sources, prediction),
-    ]
+    diverged = any(part.label == TARGET and part.diverged for part in spend)
     drawn = [curve for curve in curves if len(curve.tokens)]
     caption = (
         "The best run of each rung. Shorter runs leave the shared trunk where their decay starts. "
         "Each point is a mean over 5% of the tokens so far. The opening steps are not shown."
     )
     sections = [
-        Section("Recipe", recipe),
+        Section("Recipe", _sweep_recipe(scene, plan, verified, diverged=diverged)),
         _profiles(scene),
         _maps(scene),
         Section("Extrapolation", _trends(scene, QUANTITIES) + findings.laws(fit)),
@@ -102,6 +98,22 @@ def sweep_scene(fit: Fit, table: RunTable, plan: Plan, verified: float | None = 
         labels |= {"lr": "base learning rate", "weight_decay": "base weight decay"}
     target = Target(_params_of(plan, fit), plan.target.tokens, plan.recipe, verified)
     return Scene(fit, table, target, labels)
+
+
+def _sweep_recipe(
+    scene: Scene, plan: Plan, verified: float | None, *, diverged: bool
+) -> list[Block]:
+    cards = findings.recipe_cards(plan.recipe, scene)
+    if verified is not None:
+        cards.append(findings.verdict(plan.recipe.loss, verified))
+    elif diverged:
+        cards.append(Highlight("Measured loss", "Diverged", "do not use this recipe", "bad"))
+    params, batch = _params_of(plan, scene.fit), plan.settings.batch_tokens
+    prediction = scene.fit.predict(params, plan.target.tokens, batch_tokens=batch)
+    return [
+        Highlights(cards),
+        findings.recipe_table(plan.recipe, plan.sources, prediction),
+    ]
 
 
 def _params_of(plan: Plan, fit: Fit) -> float:
