@@ -1,5 +1,6 @@
 """`rungwise schedule`."""
 
+import re
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -53,6 +54,10 @@ def schedule(
     if which != "wsd" or steps or lr or choice.keys() - {"decay_share"}:
         raise InputError(
             "--branches prices wsd runs by their tokens, and takes only --decay-share."
+        )
+    if re.search(r"\d,\d{3}(?!\w)", branches):
+        raise InputError(
+            f"--branches {branches}: commas part the horizons. Write them like 25B,50B."
         )
     horizons = [parse_count(word) for word in branches.replace(",", " ").split()]
     _show_branches(price_branches(horizons, **choice), plot, json)

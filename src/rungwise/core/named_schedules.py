@@ -92,13 +92,13 @@ def _pieces(name: str, warmup_steps: int, steps: int) -> tuple[Piece, ...]:
 
 
 def with_batch_ramp(recipe: Recipe, *, share: float, unit_tokens: int) -> Recipe:
-    """Spend about `share` of the tokens at a quarter, then at half of the batch.
+    """Spend about `share` of the tokens near a quarter, then near half of the batch.
 
     The total stays exactly the same, each phase of the schedule keeps its tokens, and every batch
     is a multiple of `unit_tokens`: a sequence, or one micro-batch on every rank.
     """
     units = recipe.batch_tokens // unit_tokens
-    sizes = sorted({units // 4, units // 2} - {0})
+    sizes = sorted({round(units / 4), round(units / 2)} - {0})
     if not sizes:
         raise InputError(
             f"The batch, {recipe.batch_tokens:,} tokens, is one micro-batch per GPU, so it has no "

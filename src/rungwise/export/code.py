@@ -80,8 +80,9 @@ def initialize(named, whole=True):
     """Draw a new model's weights and fold the multipliers in. Returns them, per parameter."""
     folded = multipliers(named, whole)
     roles = {name: role_of(name, parameter) for name, parameter in named.items()}
-    if folded and not any(WIDTH in named[n].shape for n in named if roles[n] == "hidden"):
-        raise ValueError(f"The plan is for numbered blocks of width {WIDTH}. Found none.")
+    widths = {named[name].shape[-1] for name in named if roles[name] in ("embedding", "head")}
+    if MULTIPLIERS and (widths - {WIDTH} or "hidden" not in roles.values()):
+        raise ValueError(f"The plan is for a model of width {WIDTH}, with numbered blocks.")
     if "branch" in MULTIPLIERS and any("post_feedforward" in name for name in named):
         raise ValueError("A norm follows each branch here, and would undo its multiplier.")
     for name, parameter in named.items():

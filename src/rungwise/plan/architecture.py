@@ -23,11 +23,12 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "olmo2": {},
     "gemma": {"num_key_value_heads": 16, "head_dim": 256, "tie_word_embeddings": True},
     "gemma2": {"num_key_value_heads": 4, "head_dim": 256, "tie_word_embeddings": True},
-    "qwen2": {"num_key_value_heads": 32},
-    "qwen3": {"num_key_value_heads": 32, "head_dim": 128},
+    "qwen2": {"num_key_value_heads": 32, "use_sliding_window": False},
+    "qwen3": {"num_key_value_heads": 32, "head_dim": 128, "use_sliding_window": False},
     "qwen3_moe": {
         "num_key_value_heads": 4,
         "experts": 128,
+        "use_sliding_window": False,
         "num_experts_per_tok": 8,
         "moe_intermediate_size": 768,
     },
@@ -42,6 +43,15 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     },
     "gpt2": {"tie_word_embeddings": True},
     "gpt_neox": {"attention_bias": True},
+}
+# Keys that these families read, and that the others ignore if a file has them.
+_ONLY_IN = {
+    "num_local_experts": ("mixtral", "qwen3_moe", "deepseek_v3"),
+    "num_experts": ("mixtral", "qwen3_moe"),
+    "moe_intermediate_size": ("qwen3_moe", "deepseek_v3"),
+    "sliding_window": ("mistral", "mixtral", "phi3", "gemma2", "qwen2", "qwen3", "qwen3_moe"),
+    "mlp_bias": ("llama",),
+    **dict.fromkeys(("n_routed_experts", "n_shared_experts", "kv_lora_rank"), ("deepseek_v3",)),
 }
 _CLASSIC = ("gpt2", "gpt_neox")  # LayerNorm and an ungated MLP, with biases
 
@@ -144,7 +154,8 @@ def parse_architecture(fields: object, place: str) -> Architecture:
             f"{place}: model_type is {family!r:.60}, and rungwise counts {', '.join(_DEFAULTS)}. "
             "For another model, give --params, --params-non-embedding and --active-params."
         )
-    config = _Config.parse(_DEFAULTS[str(family)] | fields, place)
+    read = {key: value for key, value in fields.items() if family in _ONLY_IN.get(key, [family])}
+    config = _Config.parse(_DEFAULTS[str(family)] | read, place)
     design = _design(config)
     latent = config.kv_lora_rank and config.kv_lora_rank + config.qk_rope_head_dim
     depth = config.num_hidden_layers
@@ -186,8 +197,9 @@ def _attention_params(config: _Config) -> int:
         biases = config.attention_bias * (low + shared + width)
         return query + width * (shared + heads * config.v_head_dim) + expand + biases
     biases = (config.attention_bias or family == "gpt2") * (queries + 2 * keys + width)
-    if family == "qwen2":
-        biases = queries + 2 * keys
+    biases = {"qwen2": queries + 2 * keys, "mistral": 0, "mixtral": 0, "phi3": 0}.get(
+        family, biases
+    )
     gains = {"qwen3": 2 * config.head_size, "olmo2": queries + keys}
     return 2 * width * (queries + keys) + biases + gains.get(family.removesuffix("_moe"), 0)
 

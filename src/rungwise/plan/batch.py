@@ -32,7 +32,7 @@ def batch_tradeoff(batch_tokens: int, tokens: float) -> BatchTradeoff:
         critical = power_lines_critical_batch(least)
         return tokens_to_reach(batch=batch, critical_batch=critical, least_tokens=least)
 
-    least = crossing(lambda least: needed(batch_tokens, least) - tokens, 1, tokens)
+    least = crossing(lambda least: math.log(needed(batch_tokens, least) / tokens), 1, tokens)
     batches = [math.ceil(batch_tokens * 2.0**power) for power in range(-2, 6)]
     options = (
         BatchOption(b, round(needed(b, least) / b), round(needed(b, least))) for b in batches

@@ -22,7 +22,7 @@ RIVALS = ("step-law", "deepseek", "porian", "bjorck", "power-lines")
 _FIXED_BATCH = ("bjorck", "kaplan", "ludziejewski")  # their batch is a condition, not an optimum
 _HOLD_PEAK = ("deepseek", "porian", "ludziejewski")  # fitted with a long stretch at the peak rate
 _LOSS_RIVALS = ("chinchilla", "gadre-c4", "gadre-redpajama", "gadre-refinedweb", "muennighoff")
-_BETWEEN_LABS = math.log(2)  # one step of the usual grid
+_BETWEEN_LABS = math.log(2.5)  # Marin's tuned rates are about this far from Step Law's
 _EXPONENT_DOUBT = 0.15
 _LOSS_BETWEEN_LABS = 0.15
 _LOSS_EXPONENT_DOUBT = 0.015
@@ -69,8 +69,8 @@ def opinions(run: RunSize, batch_tokens: float) -> list[LawOpinion]:
 def loss_law(run: RunSize) -> Law:
     """The law whose data is most like the run's."""
     if math.isfinite(run.unique_tokens):
-        return get_law("muennighoff")
-    return get_law("ludziejewski" if run.model.experts > 1 else "chinchilla")
+        return all_laws()["muennighoff"]
+    return all_laws()["ludziejewski" if run.model.experts > 1 else "chinchilla"]
 
 
 def timescale_decay(run: RunSize, lr: float, batch_tokens: float) -> float:

@@ -10,6 +10,7 @@ from rungwise.core.errors import InputError
 LossLaw = Callable[[float, float], float]
 PARAMS_LIMITS = (1e4, 1e14)
 TOKENS_LIMITS = (1e4, 1e17)
+_NO_GAIN = 1e-15  # in loss: where repeated data has nothing left to give
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,11 +29,26 @@ class SizeGoal:
 
 
 def crossing(rising: Callable[[float], float], low: float, high: float) -> float:
-    """Where a rising function reaches 0, by bisection on a log axis; an end, if it never does."""
-    for _ in range(42):
+    """Where a rising function reaches 0, or the nearer end if it never does.
+
+    Ridders' method on a log axis. scipy has it, and takes longer to import than `plan` may run.
+    """
+    below, above = rising(low), rising(high)
+    if below >= 0 or above <= 0:
+        return low if below >= 0 else high
+    for _ in range(50):
         middle = math.sqrt(low * high)
-        low, high = (low, middle) if rising(middle) >= 0 else (middle, high)
-    return high
+        at_middle = rising(middle)
+        guess = middle * (middle / low) ** (-at_middle / math.sqrt(at_middle**2 - below * above))
+        at_guess = rising(guess)
+        if abs(at_guess) < 1e-9:
+            break
+        for point, value in ((middle, at_middle), (guess, at_guess)):
+            if value < 0:
+                low, below = point, value
+            else:
+                high, above = point, value
+    return guess
 
 
 def solve_size(goal: SizeGoal, loss: LossLaw) -> tuple[float, float]:
@@ -50,9 +66,7 @@ def solve_size(goal: SizeGoal, loss: LossLaw) -> tuple[float, float]:
         lambda params: sign * conditions[-1](params, tokens_for(params)), *PARAMS_LIMITS
     )
     tokens = tokens_for(params)
-    if any(abs(condition(params, tokens)) > 0.02 for condition in conditions) or (
-        goal.loss and abs(loss(params, tokens) - goal.loss) > 1e-6
-    ):
+    if any(abs(condition(params, tokens)) > 1e-4 for condition in conditions):
         raise InputError(_out_of_reach(goal, loss(params, tokens)))
     return params, tokens
 
@@ -65,7 +79,7 @@ def _conditions(goal: SizeGoal, loss: LossLaw) -> list[LossLaw]:
         by_params = loss(params / 1.001, tokens) - loss(params * 1.001, tokens)
         by_tokens = loss(params, tokens / 1.001) - loss(params, tokens * 1.001)
         by_params *= 6 * params * tokens / goal.lifetime_flops(params, tokens)
-        return (by_params - by_tokens) / (by_params + by_tokens or 1)
+        return math.log(max(by_params, _NO_GAIN / 2) / max(by_tokens, _NO_GAIN))
 
     conditions: list[LossLaw] = []
     if ratio := goal.tokens_per_param:

@@ -8,17 +8,18 @@ from rungwise.core.counts import Count, format_count
 from rungwise.core.errors import InputError
 from rungwise.core.estimates import Estimate, Estimates
 from rungwise.core.parametrization import Parametrization
-from rungwise.core.plan import Plan
+from rungwise.core.plan import Layout, Plan
 from rungwise.core.recipe import Recipe
 from rungwise.core.records import Record
 from rungwise.core.schedules import Schedule, with_steps_moved
 from rungwise.core.shape import Scale
 from rungwise.core.trial import default_init_std
 from rungwise.laws import optimizer
+from rungwise.laws.sizes import RunSize
 from rungwise.plan import batch
 from rungwise.plan.advice import LONGEST_WARMUP_SHARE
 from rungwise.plan.described import DescribedRun
-from rungwise.plan.hardware import Hardware, round_sequences
+from rungwise.plan.hardware import Hardware, choose_layout, largest_micro_batch, round_sequences
 from rungwise.plan.stand_in import StandIn, check_stand_in
 
 _HORIZON_EXPONENTS = {"bjorck": optimizer.BJORCK_HORIZON_EXPONENT, "completedp": -0.5, "none": 0}
@@ -82,6 +83,7 @@ def transfer(proxy: DescribedRun, target: DescribedRun, rules: Rules | None = No
         sources=_SOURCES,
         caveats=(*stand_in.caveats, *_caveats(proxy, target, settings, scale, ratios)),
         dimensions=None if large.shape else large.dimensions,
+        layout=_layout(rules.hardware, target, scale, batch_tokens),
         details={"factors": [asdict(factor) for factor in factors], "stand_in": asdict(stand_in)},
     )
     return Transfer(plan, factors, stand_in)
@@ -108,6 +110,20 @@ def _target_scale(
         shape=target.model.shape,
     )
     return scale, size
+
+
+def _layout(
+    hardware: Hardware, target: DescribedRun, scale: Scale, batch_tokens: int
+) -> Layout | None:
+    if not hardware.gpus:
+        return None
+    run = RunSize(target.model.counts, scale.tokens, scale.seq_len)
+    return choose_layout(
+        [batch_tokens // scale.seq_len],
+        data_parallel=hardware.data_parallel,
+        micro_batch=hardware.micro_batch_sequences,
+        most=largest_micro_batch(run, target.model, hardware),
+    )
 
 
 def _best_batch(tuned: Recipe, tokens: float) -> float:
@@ -257,8 +273,8 @@ def _caveats(
     if len(changed) > 1 or ratios["params"] > 4:
         middle = math.sqrt(proxy.model.counts.params * target.model.counts.params)
         found.append(
-            f"Each rule was tested alone, and this transfer has {', '.join(changed)}. Confirm "
-            f"it with a run of about {format_count(middle)} parameters."
+            f"Each rule was tested alone, and here they meet: {', '.join(changed)}. Check "
+            f"them with a run of about {format_count(middle)} parameters."
         )
     if proxy.seq_len != scale.seq_len:
         found.append(
@@ -280,7 +296,7 @@ def _caveats(
     return [
         *found,
         f"Dropout{used * bool(proxy.dropout or target.dropout)}, label smoothing and other "
-        "regularizers do not transfer, and the plan sets none. The clip norm and z-loss are copied.",
+        "regularizers do not transfer, and the plan sets none. Clip norm and z-loss are copied.",
         "The intervals assume a proxy tuned to within 1.5x, and widen with each ratio by a "
         "judged margin. One proxy cannot predict the loss: fit several sizes for that.",
     ]
