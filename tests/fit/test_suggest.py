@@ -50,6 +50,18 @@ def test_a_dozen_single_runs_already_support_a_recipe():
     assert true_regret(laboratory, tables[11], TARGET, "none") < 0.03
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_even_a_small_budget_covers_both_size_and_length(seed):
+    runs = campaign(seed, budget=1.2e19, candidates=CANDIDATES)[1][-1]
+    assert len(set(runs.params)) > 1 and len(set(runs.tokens)) > 1
+
+
+def test_the_candidates_losses_are_never_read():
+    known = Laboratory.random(0, params=1e8, tokens=4e9).train(CANDIDATES, np.random.default_rng(0))
+    ask = partial(suggest, known.take(np.arange(0, 42, 5)), TARGET, budget_flops=BUDGET)
+    assert ask(candidates=known) == ask(candidates=CANDIDATES)
+
+
 def test_chosen_runs_beat_random_ones_of_the_same_cost():
     chosen, random = [], []
     for seed in range(8):
@@ -78,8 +90,11 @@ def test_a_rounded_rate_or_a_diverged_run_is_not_proposed_again():
 
 def test_after_only_divergence_the_rates_go_down():
     made = grid(params=[1e8], tokens=[2e9], lr=[0.01, 0.02], batch_tokens=[131072])
-    trials = suggest(made, TARGET, budget_flops=BUDGET).trials
-    assert np.median([trial.lr for trial in trials]) < 0.005
+    diverged, finished = (
+        suggest(runs, TARGET, budget_flops=BUDGET).table().lr
+        for runs in (made, replace(made, loss=np.array([3.3, 3.3])))
+    )
+    assert np.median(diverged) < min(0.01, np.median(finished) / 2)
 
 
 def test_the_tables_own_decay_and_sequence_length_carry_over():
@@ -114,10 +129,12 @@ def test_a_trunk_is_chosen_whole_at_the_sum_of_its_flops():
 def test_impossible_requests_are_refused():
     with pytest.raises(InputError, match="too small"):
         suggest(NO_RUNS, TARGET, budget_flops=1e6)
+    with pytest.raises(InputError, match="7 parameters"):
+        suggest(NO_RUNS, RunTable.of(params=7, tokens=1e11), budget_flops=BUDGET)
     with pytest.raises(InputError, match="positive"):
         suggest(NO_RUNS, TARGET, budget_flops=float("nan"))
 
 
 def test_a_larger_budget_rehearses_better():
-    small, large = (rehearse(TARGET, budget_flops=b, laboratories=3) for b in (1e16, 1e21))
+    small, large = (rehearse(TARGET, budget_flops=b, laboratories=3) for b in (1e15, 3e19))
     assert large.median_regret < small.median_regret

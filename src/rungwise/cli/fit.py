@@ -1,5 +1,6 @@
 """`rungwise fit`: laws and predictions from a table of runs."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -105,12 +106,9 @@ def fit(
         return answer(fitted, wanted, flops=flops, batch_tokens=batch_tokens)
 
     if by:
-        outcomes: dict[str, Answer | InputError] = {}
-        for label, table in groups(reading.table, by).items():
-            try:
-                outcomes[label] = solve(table)
-            except InputError as refusal:
-                outcomes[label] = refusal
+        outcomes = {
+            label: _attempt(solve, runs) for label, runs in groups(reading.table, by).items()
+        }
         _show_groups(outcomes, reading, by, as_json)
         return
     result = solve(reading.table)
@@ -192,6 +190,13 @@ def _require_separate(outputs: list[Path | None], inputs: list[Path | None]) -> 
         taken.add(path.resolve())
 
 
+def _attempt(solve: "Callable[[RunTable], Answer]", table: "RunTable") -> "Answer | InputError":
+    try:
+        return solve(table)
+    except InputError as refusal:
+        return refusal
+
+
 def _show_groups(
     outcomes: "dict[str, Answer | InputError]", reading: "Reading", by: list[str], as_json: bool
 ) -> None:
@@ -254,13 +259,14 @@ def _print_prediction(prediction: "Prediction", convention: str) -> None:
 
 def _laws(fitted: "Fit") -> list[str]:
     lines = [
-        f"{name} = {law.value:.4g} (N / {format_count(law.params)})^{law.params_exponent.value:.2f}"
-        f" (D / {format_count(law.tokens)})^{law.tokens_exponent.value:.2f}"
+        f"{name} = {law.value:.4g}"
+        f" (N / {format_count(law.params)})^{law.params_exponent.value:z.2f}"
+        f" (D / {format_count(law.tokens)})^{law.tokens_exponent.value:z.2f}"
         for name, law in (fitted.optima.power_laws() if fitted.optima else {}).items()
     ]
     if critical := fitted.critical_batch:
         batch, least = map(format_count, (critical.batch_tokens.value, critical.least_tokens))
-        growth = f" (D / {least})^{critical.exponent.value:.2f}" if critical.exponent else ""
+        growth = f" (D / {least})^{critical.exponent.value:z.2f}" if critical.exponent else ""
         lines.append(f"critical batch = {batch}{growth or f' at D = {least}'}")
     if fitted.loss and fitted.loss.coefficients:
         values = ", ".join(

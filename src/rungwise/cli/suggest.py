@@ -61,7 +61,7 @@ def suggest(
     if rehearsals and (runs or candidates):
         raise InputError("--rehearse starts from no runs. Leave out the runs and --candidates.")
     reading = read_tables(runs, column, where, constant) if runs else None
-    offered = candidates and read_tables([candidates], column, where, constant, require_loss=False)
+    offered = candidates and read_tables([candidates], column, None, constant, require_loss=False)
     table = reading.table if reading else RunTable.of(params=[], tokens=[])
     counted_like = table if len(table) or not offered else offered.table
     if (wanted := read_wanted(targets, params, tokens, counted_like)) is None:

@@ -11,6 +11,8 @@ from rungwise.core.runs import RunTable
 from rungwise.fit.loss import Allocation
 from rungwise.fit.result import Fit, Prediction
 
+CAUSES_LISTED = 4
+
 
 @dataclass(frozen=True)
 class Answer:
@@ -59,10 +61,10 @@ def answer(
     predictions = tuple(fit.predict(*scale, batch_tokens=batch_tokens) for scale in scales)
     caveats += [caveat for prediction in predictions for caveat in prediction.caveats]
     said = any(isinstance(field, Estimate) for run in predictions for _, field in run)
+    distinct = tuple(dict.fromkeys([*caveats, *fit.caveats]))
     if (targets or flops) and not said:
-        causes = caveats if predictions else [*caveats, *fit.caveats]
-        raise InputError(" ".join(list(dict.fromkeys(causes))[:6]))
-    return Answer(fit, predictions, allocation, tuple(dict.fromkeys([*caveats, *fit.caveats])))
+        raise InputError(" ".join(distinct[:CAUSES_LISTED]))
+    return Answer(fit, predictions, allocation, distinct)
 
 
 def _fields(record: Record | None, *names: str) -> dict[str, Any] | None:

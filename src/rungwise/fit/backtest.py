@@ -8,14 +8,19 @@ from rungwise.core.records import Record
 from rungwise.core.runs import Floats
 from rungwise.fit.cells import DECAY, Cells, Mask, features
 from rungwise.fit.priors import valley_belief
-from rungwise.fit.regressions import PUBLISHED_METHODS, published_method, shrunk_regression
+from rungwise.fit.regressions import (
+    PUBLISHED_METHODS,
+    grid_fullness,
+    published_method,
+    shrunk_regression,
+)
 from rungwise.fit.surface import Surface, fit_surface
 from rungwise.fit.valley import OPTIMUM
 
 BLENDED = ("surface", "near-best")
 METHODS = ("default", *BLENDED, *PUBLISHED_METHODS)
 WORST_REGRET = 0.05  # a diverged run counts as this, so that one cell cannot decide alone
-FULL_GRID = 5  # values per setting, at which the better runs of a cell stand for its optimum
+MOST_EVIDENCE = 3.0  # log odds from one split, whose cells share the same error of the laws
 JUDGE_WIDTH = 0.2  # in ln settings: smooths the luck of which run happens to be nearest
 
 
@@ -75,14 +80,16 @@ def blend_weights(
     cells: Cells, trials: list[Trial], noise: float, bracketed: float
 ) -> dict[str, float]:
     """The regression earns a say from cells that bracket their optimum, and from the backtest."""
-    fullness = min(1.0, len(cells.cell) / len(cells) / FULL_GRID ** min(sum(cells.swept), 2))
-    trust = 0.5 * max(bracketed * fullness, 0.1)
+    fullness = grid_fullness(cells).mean()
+    trust = max(0.45 * bracketed * fullness**2, 0.02)
     odds = np.log(trust / (1 - trust))
     for trial in trials:
         surface, regression = (
             regrets(cells, trial, trial.laws[name], width=JUDGE_WIDTH) for name in BLENDED
         )
-        odds += fullness * (surface - regression).sum() / np.sqrt(len(surface)) / noise
+        lead = surface - regression
+        evidence = lead.sum() / np.sqrt(len(lead) * (noise**2 / 2 + lead.var()))
+        odds += fullness * np.clip(evidence, -MOST_EVIDENCE, MOST_EVIDENCE)
     share = float((1 + np.tanh(odds / 2)) / 2)
     return {"surface": 1 - share, "near-best": share}
 

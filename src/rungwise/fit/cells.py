@@ -20,6 +20,8 @@ LR, BATCH, DECAY = range(3)
 NO_DECAY = -30.0  # stands for ln 0
 SAME_LENGTH = 0.04  # rounding to whole steps moves a run's tokens by up to this share
 SAME_SETTING = 0.03  # tables round their rates: 0.003906 and 0.00391 are one
+NO_SPREAD = 0.12  # in ln N and ln D: cells this close together show no slope
+SAME_LINE = 0.25  # a target this close to their line needs no slope across it
 DIVERGED_RATIO = 1.4
 MAX_CELLS = 96
 MAX_RUNS = 6000
@@ -70,13 +72,22 @@ class Cells:
     def only(self, cells: Mask) -> Self:
         return self.runs(cells[self.cell])
 
+    def ranges(self, rows: Mask) -> tuple[Floats, Floats]:
+        """Per cell and axis, the lowest and highest setting of these runs. NaN without any."""
+        low, high = np.full((2, len(self), 3), np.nan)
+        np.fmin.at(low, self.cell[rows], self.settings[rows])
+        np.fmax.at(high, self.cell[rows], self.settings[rows])
+        return low, high
+
     def spread(self, *, with_diverged: bool = False) -> Floats:
         """Per cell and axis, the range of the settings of its runs."""
-        settings = np.where(self.finished[:, None] | with_diverged, self.settings, np.nan)
-        low, high = np.full((2, len(self), 3), np.nan)
-        np.fmin.at(low, self.cell, settings)
-        np.fmax.at(high, self.cell, settings)
+        low, high = self.ranges(self.finished | with_diverged)
         return np.asarray(np.nan_to_num(high - low))
+
+    def varied(self, rows: Mask) -> Mask:
+        """Per cell and axis, whether these runs differ in a swept setting."""
+        low, high = self.ranges(rows)
+        return np.asarray((high - low > SAME_SETTING) & self.swept)
 
 
 def settings_of(table: RunTable) -> Floats:
@@ -104,7 +115,7 @@ def group_cells(table: RunTable) -> Cells:
 def sweeps_in(cells: Cells) -> Cells:
     """The cells whose finished runs compare settings."""
     cells = cells.runs(cells.known)
-    cells = cells.only(np.max(cells.spread() * cells.swept, axis=1) > SAME_SETTING)
+    cells = cells.only(np.asarray(cells.varied(cells.finished).any(axis=1)))
     return thinned(cells, max_cells=MAX_CELLS, spared=np.zeros(len(cells.cell), dtype=bool))
 
 
@@ -142,6 +153,16 @@ def features(scales: Floats, reference: Floats) -> Floats:
     """What a power law is linear in: 1, ln(N / N0), ln(D / D0)."""
     offsets = scales - reference
     return np.concatenate([np.ones_like(offsets[..., :1]), offsets], axis=-1)
+
+
+def off_span(scales: Floats, points: Floats) -> Floats:
+    """How far each point lies from these scales, in directions along which they do not spread."""
+    if not len(scales):
+        return np.full(len(points), np.inf)
+    middle = scales.mean(axis=0)
+    directions = np.linalg.eigh((scales - middle).T @ (scales - middle))[1]
+    unseen = directions[:, np.ptp(scales @ directions, axis=0) < NO_SPREAD]
+    return np.asarray(np.linalg.norm((points - middle) @ unseen, axis=1))
 
 
 def _cell_numbers(table: RunTable) -> Ints:

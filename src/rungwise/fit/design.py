@@ -15,12 +15,16 @@ from rungwise.fit.cells import (
     BATCH,
     LR,
     MAX_CELLS,
+    NO_SPREAD,
+    SAME_LINE,
+    SAME_SETTING,
     Cells,
     Ints,
     Mask,
     features,
     group_cells,
     join_tables,
+    off_span,
     thinned,
 )
 from rungwise.fit.cliff import cliff_risk, fit_cliff
@@ -29,6 +33,9 @@ from rungwise.fit.surface import Surface, fit_surface, inverse, sibling_weights
 from rungwise.fit.valley import OPTIMUM
 
 DRAWS = 8
+FIRST_RUN_HEIGHT = 0.005  # above its cell's floor
+FALL_HEIGHT = 0.1
+TRUSTED_DISTANCE = 1.4  # in ln settings: further from the optimum, the valley's shape is a guess
 MAX_CANDIDATES = 1200  # rows; past this, the settings far from the optimum are thinned
 
 
@@ -61,7 +68,9 @@ class Search:
     effects: Floats  # per draw and row: the gradient of its loss, over its noise
     covariance: Floats  # of the unknowns
     aims: Floats  # the regret at the targets is the variance of these sums of the unknowns
-    opened: frozenset[int]  # cells that have a finished run
+    cells: Cells  # the table's runs, then the candidates
+    rows: Ints  # per candidate row: its place in `cells`
+    targets: Floats  # ln N, ln D
 
     @classmethod
     def of(
@@ -83,44 +92,44 @@ class Search:
         trunks, option = np.unique(
             candidates.trunk[cells.row[rows] - len(table)], return_inverse=True
         )
-        opened = frozenset(cells.cell[cells.finished].tolist())
-        # A cell's first run only finds its floor. Plan as if it were made, and charge for it.
-        precision = surface.precision.copy()
-        fresh = surface.floor_index[[c not in opened for c in range(len(cells))]]
-        precision[fresh, fresh] += 1 / surface.variance(np.array(0.005))
-        covariance = inverse(precision)
+        covariance = _covariance_with_floors(surface)
         effects, heights = _effects(surface, covariance, cell, settings, rng)
         effects *= np.sqrt(sibling_weights(option) * (1 - risk[rows]))[:, None]
         home = np.zeros(len(trunks), dtype=np.int64)
         home[option] = cell
         numbers, listed = np.unique(candidates.trunk, return_inverse=True)
+        scales = np.log(np.column_stack([targets.params, targets.tokens]))
         return cls(
             trunks=trunks,
             costs=np.bincount(listed, candidates.flops).astype(float)[
                 np.searchsorted(numbers, trunks)
             ],
-            heights=np.bincount(option, heights + 0.1 * risk[rows]) / np.bincount(option),
+            heights=np.bincount(option, heights + FALL_HEIGHT * risk[rows]) / np.bincount(option),
             home=home,
             option=option,
             effects=effects,
             covariance=covariance,
-            aims=_aims(surface, targets),
-            opened=opened,
+            aims=_aims(surface, scales),
+            cells=cells,
+            rows=rows,
+            targets=scales,
         )
 
     def plan(
         self, budget_flops: float, *, count: int | None = None, overhead: float = 0.0
     ) -> list[tuple[int, float]]:
         """Greedy picks, each with its cost. `overhead` per run favours fewer, larger runs."""
-        doubt, picks = _Doubt(self), list[int]()
-        free, opened, left = np.ones(len(self.costs), dtype=bool), set(self.opened), budget_flops
+        doubt, picks, left = _Doubt(self), list[int](), budget_flops
+        free, made, reaches = np.ones(len(self.costs), dtype=bool), self.cells.finished, False
         while len(picks) != count and (free := free & (self.costs <= left)).any():
-            fresh = ~np.isin(self.home, list(opened))
+            fresh = np.bincount(self.cells.cell, made)[self.home] == 0
             worth = np.bincount(self.option, doubt.gains()) / (self.costs + overhead) / (1 + fresh)
-            worth *= np.where(fresh & (2 * self.costs > left), 1e-6, 1)
-            best = int(np.argmax(np.where(free, worth, -1)))
+            usable = free & (self.costs * (1 + fresh) <= left)
+            needed = usable if reaches else self._needed(made, usable)
+            reaches = not needed.any() or reaches
+            pool = next(mask for mask in (needed, usable, free) if mask.any())
+            best = int(np.argmax(np.where(pool, worth, -np.inf)))
             if fresh[best]:
-                opened.add(self.home[best])
                 rivals = free & (self.home == self.home[best])
                 best = int(np.argmin(np.where(rivals, self.heights, np.inf)))
             else:
@@ -128,7 +137,25 @@ class Search:
                     doubt.observe(int(row))
             picks.append(best)
             free[best], left = False, left - self.costs[best]
+            made[self.rows[self.option == best]] = True
         return [(int(self.trunks[pick]), float(self.costs[pick])) for pick in picks]
+
+    def _needed(self, made: Mask, usable: Mask) -> Mask:
+        """The options that vary a setting in a direction of N and D where no cell has yet.
+
+        They come first, since a fit refuses a target in a direction that it has not seen.
+        """
+        cells, cell = self.cells, self.cells.cell[self.rows]
+        low, varied = cells.ranges(made)[0], cells.varied(made)
+        varies = ~(np.abs(cells.settings[self.rows] - low[cell]) <= 2 * SAME_SETTING)
+        helps = np.zeros(len(self.rows))
+        for axis in np.flatnonzero(cells.swept):
+            seen = cells.scales[varied[:, axis]]
+            if off_span(seen, self.targets).max() >= SAME_LINE:
+                helps += (off_span(seen, cells.scales) > 1.5 * NO_SPREAD)[cell] & varies[:, axis]
+        score = np.zeros(len(self.costs))
+        np.maximum.at(score, self.option, helps * usable[self.option])
+        return np.asarray(score >= max(score.max(), 1))
 
 
 class _Doubt:
@@ -163,6 +190,14 @@ def _cells_with_candidates(table: RunTable, candidates: RunTable) -> Cells:
     return thinned(cells, max_cells=MAX_CELLS // 3, spared=cells.row >= len(table))
 
 
+def _covariance_with_floors(surface: Surface) -> Floats:
+    """A cell's first run only finds its floor. Plan as if it were made; `plan` charges for it."""
+    precision, cells = surface.precision.copy(), surface.cells
+    fresh = surface.floor_index[np.bincount(cells.cell, cells.finished) == 0]
+    precision[fresh, fresh] += 1 / surface.variance(np.array(FIRST_RUN_HEIGHT))
+    return inverse(precision)
+
+
 def _risk(surface: Surface, prior: str, made: Mask) -> Floats:
     cells = surface.cells
     at = surface.at[cells.cell]
@@ -191,12 +226,15 @@ def _effects(
     for move in (*moves, *-moves):
         drawn = replace(surface, unknowns=surface.unknowns + move)
         heights.append(drawn.excess(cell, settings))
-        effects.append(drawn.jacobian(cell, settings) / drawn.variance(heights[-1])[:, None] ** 0.5)
+        distances = drawn.valley.distances(drawn.at[cell], settings, drawn.shifts[cell])
+        remoteness = ((distances * surface.cells.swept / TRUSTED_DISTANCE) ** 2).sum(axis=1)
+        variance = drawn.variance(heights[-1]) * (1 + remoteness**2)
+        effects.append(drawn.jacobian(cell, settings) / np.sqrt(variance)[:, None])
     return np.array(effects), np.mean(heights, axis=0)
 
 
-def _aims(surface: Surface, targets: RunTable) -> Floats:
-    at = features(np.log(np.column_stack([targets.params, targets.tokens])), surface.reference)
+def _aims(surface: Surface, targets: Floats) -> Floats:
+    at = features(targets, surface.reference)
     along_ridge = np.eye(3)
     along_ridge[LR, BATCH] = -surface.valley.slope
     curvatures = np.einsum("ka,tk,kb->tab", along_ridge, surface.valley.curvature(at), along_ridge)

@@ -18,8 +18,6 @@ from rungwise.fit.cells import (
     BATCH,
     DECAY,
     LR,
-    SAME_SETTING,
-    Cells,
     Swept,
     features,
     group_cells,
@@ -28,8 +26,8 @@ from rungwise.fit.cells import (
 from rungwise.fit.cliff import fallen, fit_cliff
 from rungwise.fit.edges import Neighbour, missing_neighbours
 from rungwise.fit.priors import Belief, PriorName, require_prior
-from rungwise.fit.surface import Surface, fit_surface, form_variance
-from rungwise.fit.valley import CURVATURE, OPTIMUM, RIDGE, SKEW, VALLEY_SIZE, Valley
+from rungwise.fit.surface import Surface, fit_surface, form_variance, inverse
+from rungwise.fit.valley import CURVATURE, OPTIMUM, RIDGE, SKEW, Valley
 
 Z90 = 1.6449
 LEAST_SCATTER = 0.75  # a law that fits its own range closely may still bend outside it
@@ -94,6 +92,8 @@ class OptimaLaw(Record):
         for name, size in (("covariance", 9), ("cliff_covariance", 4)):
             if [len(row) for row in getattr(self, name)] != [size] * size:
                 raise ValueError(f"{name} must have {size} rows of {size} numbers.")
+            if np.linalg.eigvalsh(getattr(self, name))[0] < -1e-13:
+                raise ValueError(f"{name} has a negative variance. Fit the runs again.")
         if not self.cells:
             raise ValueError("cells is empty.")
         return self
@@ -149,36 +149,24 @@ def fit_optima(table: RunTable, *, prior: str = "published", method: str = "defa
     surface = fit_surface(cells, prior)
     optima = _cell_optima(surface, table)
     laws, trials = backtest.estimate_laws(surface, prior), backtest.run_trials(cells, prior)
-    bracketed = float(np.mean([not cell.missing for cell in optima]))
     weights = {method: 1.0}
     if method == "default":
+        bracketed = float(np.mean([not cell.missing for cell in optima]))
         weights = backtest.blend_weights(cells, trials, surface.noise, bracketed)
-    chosen = backtest.blend(laws, weights)
-    covariance = np.linalg.inv(surface.precision)[OPTIMUM, OPTIMUM]
-    for name, weight in ({"surface": 1.0} if len(weights) == 1 else weights).items():
-        covariance += weight * np.outer(laws[name] - chosen, laws[name] - chosen)
-    cliff, parameters = fit_cliff(surface, prior), surface.unknowns[:VALLEY_SIZE]
     unbracketed = [_common_edge(optima, name) for name in AXES]
     decays = np.unique(table.weight_decay[cells.row])
     fields = {
         "method": method,
         "prior": prior,
         "weights": weights,
-        "swept": cells.swept,
         "reference_params": max(cell.params for cell in optima),
         "reference_tokens": max(cell.tokens for cell in optima),
-        "optimum": chosen.tolist(),
-        "covariance": covariance.tolist(),
+        "optimum": backtest.blend(laws, weights).tolist(),
+        "covariance": _covariance(surface, laws, weights).tolist(),
         "scatter": _form_error(surface, trials, weights).tolist(),
-        "curvature": parameters[CURVATURE].reshape(3, 3).tolist(),
-        "skew": parameters[SKEW].tolist(),
-        "ridge": parameters[RIDGE].tolist(),
-        "cliff": cliff.mean.tolist(),
-        "cliff_covariance": cliff.covariance.tolist(),
+        **_shape_fields(surface, prior),
         "unbracketed": unbracketed,
         "overshoot": _overshoot(surface, np.array(unbracketed)).tolist(),
-        "noise": surface.noise,
-        "unstable_runs": int(fallen(surface).sum()),
         "fixed_weight_decay": decays[0] if len(decays) == 1 and decays[0] >= 0 else None,
         "cells": optima,
         "backtests": [backtest.summarize(cells, trial) for trial in trials],
@@ -209,10 +197,32 @@ def describe_missing(cell: CellOptimum, run: Neighbour) -> str:
     )
 
 
+def _covariance(surface: Surface, laws: dict[str, Floats], weights: dict[str, float]) -> Floats:
+    """The surface's own, plus the disagreement among the estimators, or with the surface."""
+    chosen, covariance = backtest.blend(laws, weights), inverse(surface.precision)[OPTIMUM, OPTIMUM]
+    for name, weight in (weights if len(weights) > 1 else {"surface": 1.0}).items():
+        covariance += weight * np.outer(laws[name] - chosen, laws[name] - chosen)
+    return covariance
+
+
+def _shape_fields(surface: Surface, prior: str) -> dict[str, object]:
+    cliff, parameters = fit_cliff(surface, prior), surface.valley.parameters
+    return {
+        "swept": surface.cells.swept,
+        "curvature": parameters[CURVATURE].reshape(3, 3).tolist(),
+        "skew": parameters[SKEW].tolist(),
+        "ridge": parameters[RIDGE].tolist(),
+        "cliff": cliff.mean.tolist(),
+        "cliff_covariance": cliff.covariance.tolist(),
+        "noise": surface.noise,
+        "unstable_runs": int(fallen(surface).sum()),
+    }
+
+
 def _cell_optima(surface: Surface, table: RunTable) -> list[CellOptimum]:
-    cells, covariance = surface.cells, np.linalg.inv(surface.precision)
+    cells, covariance = surface.cells, inverse(surface.precision)
     centres = surface.valley.optimum(surface.at, surface.shifts)
-    varies = (cells.spread(with_diverged=True) > SAME_SETTING) & np.array(cells.swept)
+    varies = cells.varied(cells.known)
     optima = []
     for number, (centre, (params, tokens)) in enumerate(
         zip(centres, np.exp(cells.scales), strict=True)
@@ -248,7 +258,7 @@ def _common_edge(optima: list[CellOptimum], name: str) -> int:
 
 
 def _overshoot(surface: Surface, side: Floats) -> Floats:
-    cells: Cells = surface.cells
+    cells = surface.cells
     past = side * (surface.valley.optimum(surface.at, surface.shifts)[cells.cell] - cells.settings)
     nearest = np.full((len(cells), 3), np.inf)
     np.minimum.at(nearest, cells.cell, np.nan_to_num(past))
@@ -262,7 +272,7 @@ def _form_error(surface: Surface, trials: list[Trial], weights: dict[str, float]
     for trial in trials:
         at = features(surface.cells.scales[trial.held_out], trial.surface.reference)
         errors = centres[trial.held_out] - at @ backtest.blend(trial.laws, weights).T
-        blocks = np.linalg.inv(trial.surface.precision)[OPTIMUM, OPTIMUM].reshape(3, 3, 3, 3)
+        blocks = inverse(trial.surface.precision)[OPTIMUM, OPTIMUM].reshape(3, 3, 3, 3)
         variance = np.einsum("ci,aiaj,cj->ca", at, blocks, at)
         variance += np.outer(form_variance(at[:, 1:]), scatter**2)
         squares.append(np.mean(errors**2 / variance, axis=0))

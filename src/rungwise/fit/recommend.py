@@ -76,7 +76,7 @@ class _Outlook:
 
     def line(self, settings: Floats, axis: int) -> Floats:
         """Settings that move along one axis. The rate follows a moving batch."""
-        moved = settings + np.outer(_LINE, np.eye(3)[axis])
+        moved: Floats = settings + np.outer(_LINE, np.eye(3)[axis])
         if axis == BATCH:
             offset = settings[BATCH] - self.valley.optimum(self.at)[BATCH]
             moved[:, LR] += self.valley.ridge(offset + _LINE) - self.valley.ridge(offset)

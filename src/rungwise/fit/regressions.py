@@ -8,6 +8,7 @@ from rungwise.fit.priors import Belief, least_squares
 from rungwise.fit.valley import OPTIMUM
 
 NEAR_BEST = np.log(1.0025)  # both papers keep the runs within 0.25% of their cell's best
+FULL_GRID = 5  # values per setting, at which the better runs of a cell stand for its optimum
 PICK_ERROR = 0.25  # how far, in ln units, the better runs of a grid lie from its optimum
 
 # The directions in (1, ln N, ln D) that a law may use.
@@ -35,11 +36,17 @@ def published_method(cells: Cells, reference: Floats, belief: Belief, method: st
     return laws
 
 
+def grid_fullness(cells: Cells) -> Floats:
+    """Per cell, from 0 to 1. The best of a few scattered runs may be far from the optimum."""
+    full = FULL_GRID ** min(sum(cells.swept), 2)
+    return np.asarray(np.minimum(np.bincount(cells.cell) / full, 1.0))
+
+
 def shrunk_regression(cells: Cells, reference: Floats, belief: Belief, tolerance: float) -> Floats:
-    """One vote per cell, shared among runs by how near they are to its best, plus the prior."""
+    """One vote per full cell, shared among runs by their nearness to its best, and the prior."""
     done = cells.finished
     weight, cell = np.exp(-cells.above_best[done] / tolerance), cells.cell[done]
-    weight /= np.bincount(cell, weight)[cell] * PICK_ERROR**2
+    weight *= (grid_fullness(cells) / np.bincount(cell, weight))[cell] / PICK_ERROR**2
     at = features(cells.scales, reference)[cell]
     mean = belief.mean[OPTIMUM]
     offsets = np.maximum(cells.settings[done] - at @ mean.reshape(3, 3).T, -4)

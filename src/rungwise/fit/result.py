@@ -5,7 +5,6 @@ from typing import Literal
 
 import numpy as np
 
-from rungwise.core.counts import format_count
 from rungwise.core.errors import InputError
 from rungwise.core.records import Record
 from rungwise.core.runs import ParamsConvention, RunTable
@@ -14,12 +13,9 @@ from rungwise.fit.loss import LOSS_LAWS, LossFit, fit_loss
 from rungwise.fit.optima import OptimaLaw, fit_optima, require_method
 from rungwise.fit.priors import require_prior
 from rungwise.fit.recommend import Prediction, recommend
-from rungwise.fit.support import table_caveats
+from rungwise.fit.support import require_target, table_caveats
 
 __all__ = ["Fit", "FittedRange", "Prediction", "fit_runs"]
-
-SMALLEST_COUNT = 1000
-LARGEST_COUNT = 1e20
 
 
 class FittedRange(Record):
@@ -44,12 +40,7 @@ class Fit(Record):
         self, params: float, tokens: float, *, batch_tokens: float | None = None
     ) -> Prediction:
         """The recipe and the loss of a run. With `batch_tokens`, the recipe at that batch."""
-        for name, count in (("parameters", params), ("tokens", tokens)):
-            if not SMALLEST_COUNT <= count < LARGEST_COUNT:
-                raise InputError(
-                    f"A target of {format_count(count)} {name} is out of range. Give the plain "
-                    "count, like 7B or 7e9."
-                )
+        require_target(params, tokens)
         if batch_tokens is not None and not 1 <= batch_tokens <= tokens:
             raise InputError(
                 f"A batch of {batch_tokens:g} tokens must lie between 1 and the run's."

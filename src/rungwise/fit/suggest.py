@@ -9,11 +9,10 @@ from rungwise.core.errors import InputError
 from rungwise.core.records import Record
 from rungwise.core.runs import Floats, RunTable
 from rungwise.fit.cells import AXES, Ints, group_cells, join_tables
-from rungwise.fit.design import Search, choose_runs
+from rungwise.fit.design import Search
 from rungwise.fit.lattice import lattice
 from rungwise.fit.priors import require_prior
-
-__all__ = ["SuggestedRun", "Suggestion", "choose_runs", "spent_flops", "suggest"]
+from rungwise.fit.support import require_target
 
 ROUNDS = 10  # each spends at least a tenth of the budget, until it is gone
 USUAL_COUNT = 12  # with a budget for more runs than this per round, larger ones are preferred
@@ -62,6 +61,8 @@ def suggest(
     require_prior(prior)
     if not 0 < budget_flops < np.inf or (count is not None and count < 1):
         raise InputError("The budget and the count must be positive numbers.")
+    for params, tokens in zip(targets.params, targets.tokens, strict=True):
+        require_target(params, tokens)
     spent = spent_flops(table)
     left = (budget_flops - spent) * (1 - 1e-9)
     done = Suggestion(trials=(), budget_flops=budget_flops, spent_flops=spent)
@@ -95,6 +96,11 @@ def _unrun(table: RunTable, candidates: RunTable) -> RunTable:
     """The distinct candidates that are not in the table, each as a trunk that costs 6ND."""
     if not len(candidates):
         return candidates
+    if len(table) and candidates.params_convention not in ("params", table.params_convention):
+        raise InputError(
+            f"The runs count {table.params_convention} and the candidates "
+            f"{candidates.params_convention}. Give both the same column."
+        )
     both, keys = join_tables(table, candidates), []
     for name, swept in zip(AXES, group_cells(table).swept, strict=True):
         if np.isfinite(getattr(candidates, name)).any():
@@ -129,13 +135,15 @@ def _next_round(search: Search, left: float, allowance: float, count: int | None
     plan.sort(key=lambda pick: pick[1])
     totals = np.cumsum([0.0, *(cost for _, cost in plan)])
     size = count or int(np.searchsorted(totals, allowance))
+    if not search.cells.finished.any():  # with nothing known, scout cheaply, whatever the pace
+        return [trunk for trunk, _ in plan[: count or min(size, USUAL_COUNT)]]
     if not count and totals[-1] < 1.5 * allowance:
         size = len(plan)  # too little would be left for a round of its own
     elif not count and totals[-1] - totals[-1 - min(USUAL_COUNT, len(plan))] > allowance:
         size = min(size, USUAL_COUNT)
     # The cheapest runs, so many of them, that keep the pace.
     sums = totals[size:] - totals[:-size] if size else totals
-    start = max(0, min(int(np.searchsorted(sums, 0.85 * allowance)), len(sums) - 1))
+    start = max(0, min(int(np.searchsorted(sums, allowance)), len(sums) - 1))
     return [trunk for trunk, _ in plan[start : start + size]]
 
 

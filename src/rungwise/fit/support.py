@@ -5,13 +5,24 @@ from dataclasses import dataclass
 import numpy as np
 
 from rungwise.core.counts import format_count
+from rungwise.core.errors import InputError
 from rungwise.core.runs import Floats
-from rungwise.fit.cells import AXES, AXIS_WORDS, BATCH, DECAY, LR, Swept
+from rungwise.fit.cells import (
+    AXES,
+    AXIS_WORDS,
+    BATCH,
+    DECAY,
+    LR,
+    NO_SPREAD,
+    SAME_LINE,
+    Swept,
+    off_span,
+)
 from rungwise.fit.optima import OptimaLaw, describe_missing
 from rungwise.fit.regressions import PUBLISHED_METHODS
 
-NO_SPREAD = 0.12  # in ln units: cells this close together show no slope
-SAME_LINE = 0.25  # a target this close to their line needs no slope across it
+SMALLEST_COUNT = 1000
+LARGEST_COUNT = 1e20
 FAR_PAST_EDGE = np.log(2)
 FAR_REACH = 10.0
 EDGES_LISTED = 3
@@ -23,6 +34,15 @@ class Support:
     answers: Swept
     fallback_batch_tokens: float | None  # for the rate, where the best batch is not known
     caveats: tuple[str, ...]
+
+
+def require_target(params: float, tokens: float) -> None:
+    for name, count in (("parameters", params), ("tokens", tokens)):
+        if not SMALLEST_COUNT <= count < LARGEST_COUNT:
+            raise InputError(
+                f"A target of {format_count(count)} {name} is out of range. Give the plain "
+                "count, like 7B or 7e9."
+            )
 
 
 def assess(law: OptimaLaw, params: float, tokens: float) -> Support:
@@ -69,8 +89,8 @@ def table_caveats(law: OptimaLaw, runs: int) -> list[str]:
         caveats.append(f"Optima at an edge in smaller cells: {more} more.")
     if (used := sum(cell.runs for cell in law.cells)) < runs:
         caveats.append(
-            f"The optima rest on {used:,} of the {runs:,} runs. The others have no run of their "
-            "size and length to compare with, lack a setting, or were thinned from a large table."
+            f"The optima rest on {used:,} of the {runs:,} runs. Left out are runs that are alone "
+            "at their size and length, runs that lack a setting, and the surplus of a large table."
         )
     if law.noise > POOR_FIT:
         caveats.append(
@@ -99,11 +119,9 @@ def _gap(scales: Floats, target: Floats) -> tuple[str, str] | None:
     """Why these cells cannot reach the target, and what to add. None if they can."""
     if not len(scales):
         return "did not finish", "Repeat them at a lower rate."
-    middle = scales.mean(axis=0)
-    directions = np.linalg.eigh((scales - middle).T @ (scales - middle))[1]
-    unseen = directions[:, np.ptp(scales @ directions, axis=0) < NO_SPREAD]
-    if np.linalg.norm((target - middle) @ unseen) < SAME_LINE:
+    if off_span(scales, target[None])[0] < SAME_LINE:
         return None
+    middle = scales.mean(axis=0)
     params, tokens = np.exp(scales[np.argmin(scales.sum(axis=1))])
     missed = (np.ptp(scales, axis=0) < 1.5 * NO_SPREAD) & (np.abs(target - middle) > NO_SPREAD)
     factors = np.where(missed, 2.0, 1.0) if missed.any() else (1.0, 4.0)
