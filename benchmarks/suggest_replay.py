@@ -99,7 +99,7 @@ def plot(results: pd.DataFrame, whole_grid: float, path: Path) -> None:
     log_axis(axes, "x", "compute, % of the whole grid's")
     log_axis(axes, "y", "loss above the best run, %")
     axes.set_title("Regret in larger, held-out cells (mean and its standard error)")
-    axes.legend()
+    axes.legend(loc="upper right", bbox_to_anchor=(1, 0.93))
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=130)
 

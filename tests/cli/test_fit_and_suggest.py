@@ -86,6 +86,11 @@ def test_bad_questions_get_one_message(cli, frame, write, options, message):
     assert message in finished.stderr
 
 
+def test_a_report_is_written(cli, frame, write, tmp_path):
+    assert cli("fit", write(frame), *TARGET, "--report", tmp_path / "report.html").status == 0
+    assert "<svg" in (tmp_path / "report.html").read_text()
+
+
 def test_the_runs_are_never_overwritten(cli, frame, write):
     before = (path := write(frame)).read_bytes()
     assert cli("fit", path, "--save", path).status == 2
