@@ -194,7 +194,7 @@ def score_losses(folder, found):
             size = RunSize(ModelCounts(params=row.params), float(row.tokens), unique_tokens=unique)
             errors.append(abs(all_laws()[name].predict(size)["loss"] / row.loss - 1))
         found[name].append(
-            f"median loss error {np.median(errors):.1%} on its source's {len(runs)} runs (in-sample)"
+            f"median loss error {np.median(errors):.1%} on its own {len(runs)} runs (in-sample)"
         )
 
 

@@ -78,3 +78,24 @@ def load(monkeypatch):
         return module
 
     return run
+
+
+@pytest.fixture
+def stock_model():
+    import transformers
+
+    def build(shape):
+        config = transformers.AutoConfig.for_model(
+            "qwen3" if shape.qk_norm else "llama",
+            hidden_size=shape.width,
+            num_hidden_layers=shape.depth,
+            num_attention_heads=shape.heads,
+            num_key_value_heads=shape.kv_heads,
+            head_dim=shape.head_size,
+            intermediate_size=shape.mlp_width,
+            vocab_size=shape.vocab,
+            tie_word_embeddings=shape.tied_embeddings,
+        )
+        return transformers.AutoModelForCausalLM.from_config(config)
+
+    return build

@@ -14,40 +14,36 @@ from rungwise.export.trainers import export_plan
 NEED_CODE = {"offset-cosine", "wsd-floor", "wsd-exponential", "multistep", "deepseek-v3"}
 
 
-def train(plan, keywords, directory, trainer_class=transformers.Trainer):
-    """The trainer, and the groups' rates as each update was made."""
-    shape = plan.target.shape
-    config = transformers.LlamaConfig(
-        hidden_size=shape.width,
-        num_hidden_layers=shape.depth,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        intermediate_size=shape.mlp_width,
-        vocab_size=shape.vocab,
-    )
-    rows = torch.randint(
-        shape.vocab, (2 * plan.settings.tokens // plan.target.seq_len, plan.target.seq_len)
-    )
-    applied = []
+@pytest.fixture
+def train(stock_model, tmp_path):
+    def run(plan, keywords, trainer_class=transformers.Trainer):
+        """The trainer, and the groups' rates as each update was made."""
+        shape = plan.target.shape
+        rows = torch.randint(
+            shape.vocab, (2 * plan.settings.tokens // plan.target.seq_len, plan.target.seq_len)
+        )
+        applied = []
 
-    class Watch(transformers.TrainerCallback):
-        def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
-            applied.append([group["lr"] for group in optimizer.param_groups])
+        class Watch(transformers.TrainerCallback):
+            def on_pre_optimizer_step(self, args, state, control, optimizer, **_):
+                applied.append([group["lr"] for group in optimizer.param_groups])
 
-    quiet = {"save_strategy": "no", "disable_tqdm": True, "report_to": [], "use_cpu": True}
-    trainer = trainer_class(
-        model=transformers.LlamaForCausalLM(config),
-        args=transformers.TrainingArguments(
-            directory, include_num_input_tokens_seen="all", **quiet, **keywords
-        ),
-        train_dataset=[{"input_ids": row, "labels": row} for row in rows],
-        callbacks=[Watch()],
-    )
-    trainer.train()
-    return trainer, applied
+        quiet = {"save_strategy": "no", "disable_tqdm": True, "report_to": [], "use_cpu": True}
+        trainer = trainer_class(
+            model=stock_model(shape),
+            args=transformers.TrainingArguments(
+                tmp_path, include_num_input_tokens_seen="all", **quiet, **keywords
+            ),
+            train_dataset=[{"input_ids": row, "labels": row} for row in rows],
+            callbacks=[Watch()],
+        )
+        trainer.train()
+        return trainer, applied
+
+    return run
 
 
-def test_from_the_command_line_to_the_last_step(cli, tmp_path, planned_rates):
+def test_from_the_command_line_to_the_last_step(cli, tmp_path, train, planned_rates):
     sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
     sizes |= {"intermediate_size": 48, "vocab_size": 64, "model_type": "llama"}
     (tmp_path / "config.json").write_text(json.dumps(sizes))
@@ -65,7 +61,7 @@ def test_from_the_command_line_to_the_last_step(cli, tmp_path, planned_rates):
     plan = Plan.load(tmp_path / "p.json")
     keywords = cli("export", tmp_path / "p.json", "--to", "hf", "--micro-batch", 5).json
     assert keywords["gradient_accumulation_steps"] > 1
-    trainer, applied = train(plan, keywords, tmp_path)
+    trainer, applied = train(plan, keywords)
     assert [rates[0] for rates in applied] == approx(planned_rates(plan), rel=1e-9)
     assert trainer.state.num_input_tokens_seen == plan.settings.tokens == plan.target.tokens
     decayed, gains = trainer.optimizer.param_groups
@@ -90,10 +86,10 @@ def test_every_schedule_is_exact_or_needs_code(tiny_plan, schedule, planned_rate
     assert applied == approx(planned_rates(plan), rel=1e-9)
 
 
-def test_a_swept_plan_trains_through_its_code(swept_plan, load, planned_rates, tmp_path):
+def test_a_swept_plan_trains_through_its_code(swept_plan, load, planned_rates, train):
     export = export_plan(swept_plan, "hf", with_code=True)
     keywords, planned = json.loads(export.config), load(export.code)
-    trainer, applied = train(swept_plan, keywords, tmp_path, planned.PlannedTrainer)
+    trainer, applied = train(swept_plan, keywords, planned.PlannedTrainer)
     groups = trainer.optimizer.param_groups
     place = {name: n for n, group in enumerate(groups) for name in group["param_names"]}
     for name, share in (("embed_tokens", 1), ("layers.0.mlp.up_proj", 1 / 4), ("norm", 1 / 4)):
@@ -102,4 +98,12 @@ def test_a_swept_plan_trains_through_its_code(swept_plan, load, planned_rates, t
     assert trainer.state.num_input_tokens_seen == swept_plan.settings.tokens
     with pytest.raises(ValueError, match="--gpus"):
         doubled = keywords | {"gradient_accumulation_steps": 2}
-        train(swept_plan, doubled, tmp_path, planned.PlannedTrainer)
+        train(swept_plan, doubled, planned.PlannedTrainer)
+
+
+def test_gradients_are_unfolded_once_per_update(swept_plan, load, train):
+    export = export_plan(swept_plan, "hf", micro_batch_sequences=4, with_code=True)
+    planned, calls = load(export.code), []
+    planned.unfold_gradients = calls.append
+    train(swept_plan, json.loads(export.config), planned.PlannedTrainer)
+    assert len(calls) == swept_plan.settings.steps

@@ -34,7 +34,8 @@ def assert_within_a_step_in_warmup(applied, expected, plan):
 
 
 @pytest.fixture
-def one_rank(tmp_path):
+def one_rank(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     store = (tmp_path / "store").as_uri()
     torch.distributed.init_process_group("gloo", init_method=store, rank=0, world_size=1)
     yield
@@ -63,7 +64,7 @@ def megatron(monkeypatch, load):
         exported = export(plan, "megatron")
         if exported.code:
             load(exported.code)
-        own = "--tokenizer-type NullTokenizer --vocab-size 64 --transformer-impl local --no-rope-fusion"
+        own = "--tokenizer-type NullTokenizer --vocab-size 64 --no-rope-fusion"
         monkeypatch.setattr(sys, "argv", ["pretrain_gpt.py", *shlex.split(exported.config + own)])
         return arguments.validate_args(arguments.parse_args())
 
@@ -88,8 +89,8 @@ def test_megatron(megatron, tiny_plan, schedule, ramp, planned_rates, monkeypatc
         seq_length=args.seq_length,
     )
     config = pretrain_cfg_container_from_args(args)
-    config.finalize()
     config.validate()
+    config.finalize()
     monkeypatch.setattr(training, "get_run_config", lambda: config)
     monkeypatch.setattr(training, "get_args", lambda: args)
     optimizer = SimpleNamespace(param_groups=[{}])

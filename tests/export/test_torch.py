@@ -4,25 +4,9 @@ import copy
 
 import pytest
 import torch
-import transformers
 from pytest import approx
 
 from rungwise.export.trainers import export_plan
-
-
-def stock_model(shape):
-    config = transformers.AutoConfig.for_model(
-        "qwen3" if shape.qk_norm else "llama",
-        hidden_size=shape.width,
-        num_hidden_layers=shape.depth,
-        num_attention_heads=shape.heads,
-        num_key_value_heads=shape.kv_heads,
-        head_dim=shape.head_size,
-        intermediate_size=shape.mlp_width,
-        vocab_size=shape.vocab,
-        tie_word_embeddings=shape.tied_embeddings,
-    )
-    return transformers.AutoModelForCausalLM.from_config(config).double()
 
 
 def role(name):
@@ -62,33 +46,45 @@ def by_the_book(model, plan):
         ({"kind": "completep", "base_depth": 1, "base_head_size": 2}, {"qk_norm": True}),
     ],
 )
-def test_folded_multipliers_train_the_same_function(tiny_plan, load, rule, shape):
+def test_folded_multipliers_train_the_same_function(tiny_plan, load, stock_model, rule, shape):
     # The clip binds and epsilon is large, so that a gradient at the wrong scale would show.
     loud = {"lr": 0.02, "init_std": 0.2, "clip_norm": 0.05, "epsilon": 1e-3, "weight_decay": 1.0}
     plan = tiny_plan(rule=rule | {"base_width": 8}, shape=shape, **loud)
     planned = load(export_plan(plan, "torch").config)
-    folded = stock_model(plan.target.shape)
+    folded = stock_model(plan.target.shape).double()
     reference = copy.deepcopy(folded)
     torch.manual_seed(0)
     planned.prepare(folded)
     torch.manual_seed(0)
     runs = ((reference, by_the_book(reference, plan)), (folded, planned.build_optimizer(folded)))
     tokens = torch.randint(64, (12, 4, 8))
-    for model, optimizer in runs:
+
+    def plain_update(model, optimizer, scheduler):
+        torch.nn.utils.clip_grad_norm_(model.parameters(), plan.settings.clip_norm)
+        optimizer.step()
+        scheduler.step()
+        optimizer.zero_grad()
+
+    for (model, optimizer), update in zip(runs, (plain_update, planned.update), strict=True):
         scheduler = planned.build_scheduler(optimizer)
         for batch in tokens:
             model(batch, labels=batch).loss.backward()
-            planned.update(model, optimizer, scheduler)
-    saved = stock_model(plan.target.shape)  # no hook, no multiplier: what another process loads
+            update(model, optimizer, scheduler)
+    saved = stock_model(
+        plan.target.shape
+    ).double()  # no hook, no multiplier: what another process loads
     saved.load_state_dict(folded.state_dict())
     torch.testing.assert_close(
         saved(tokens[0]).logits, reference(tokens[0]).logits, atol=1e-5, rtol=0
     )
 
 
-def test_hidden_weights_shrink_by_the_base_rate_times_the_base_decay(tiny_plan, load):
+def test_hidden_weights_shrink_by_the_base_rate_times_the_base_decay(tiny_plan, load, stock_model):
     plan = tiny_plan("no-warmup", rule={"kind": "mup", "base_width": 4}, lr=0.01)
-    planned, model = load(export_plan(plan, "torch").config), stock_model(plan.target.shape)
+    planned, model = (
+        load(export_plan(plan, "torch").config),
+        stock_model(plan.target.shape).double(),
+    )
     planned.prepare(model)
     weight = model.model.layers[0].mlp.up_proj.weight
     before, weight.grad = weight.detach().clone(), torch.zeros_like(weight)
@@ -96,7 +92,7 @@ def test_hidden_weights_shrink_by_the_base_rate_times_the_base_decay(tiny_plan, 
     torch.testing.assert_close(weight.detach(), before * (1 - 1e-3))
 
 
-def test_the_wrong_model_is_refused(swept_plan, load):
+def test_the_wrong_model_is_refused(swept_plan, load, stock_model):
     planned, shape = load(export_plan(swept_plan, "torch").config), swept_plan.target.shape
     with pytest.raises(ValueError, match="logits multiplier"):
         planned.prepare(torch.nn.Linear(32, 32))

@@ -72,6 +72,8 @@ def test_full_size_mixtures():
     assert (mixtral.params, mixtral.active) == (46_702_792_704, 12_879_925_248)
     deepseek = parse_architecture(transformers.DeepseekV3Config().to_dict(), "config")
     assert (deepseek.counts.params // 10**9, deepseek.counts.active // 10**9) == (671, 37)
+    kimi = transformers.DeepseekV3Config(n_routed_experts=384).to_dict()
+    assert parse_architecture(kimi, "config").counts.experts == 48
     assert deepseek.kv_values_per_token == 61 * (512 + 64)
 
 

@@ -98,6 +98,10 @@ def test_the_default_rate_stays_among_the_tested_ones():
     assert make_plan(params="50M", tokens="500B", law="step-law").settings.lr > 0.02
 
 
+def test_the_decay_stays_sane_far_outside_its_law():
+    assert make_plan(params="10K", tokens="30T").settings.weight_decay == 1
+
+
 def test_a_schedule_that_holds_its_peak_gets_half_the_cosine_rate():
     cosine, wsd = (
         make_plan(params="1B", tokens="100B", schedule={"name": n}) for n in ("cosine", "wsd")

@@ -47,6 +47,13 @@ def test_four_times_the_batch(moved):
     assert (linear.lr, linear.weight_decay) == approx((1.2e-3, 0.1))
 
 
+def test_warmup_is_counted_in_tokens(moved):
+    gpt3 = {"tokens": "300B", "seq_len": 1000, "batch_tokens": "500K", "warmup_steps": 750}
+    settings = moved(proxy=gpt3, tokens="300B", batch_tokens="1.5M").settings
+    warmup_tokens = settings.tokens_before(settings.schedule.warmup_steps)
+    assert (warmup_tokens, warmup_tokens / settings.tokens) == (375e6, 0.00125)
+
+
 def test_betas_stop_at_the_usual_values_or_are_refused(moved, run):
     settings = moved(proxy={"beta2": 0.999}, batch_tokens=2**22).settings
     assert (settings.beta1, settings.beta2) == (0.9, 0.984)
@@ -88,6 +95,14 @@ def test_width_depth_and_tokens_together_ask_for_a_run_in_between(moved):
     assert scaling.attention_scale == 8 / 128
     assert any("with a run of about" in caveat for caveat in plan.caveats)
     assert plan.recipe.lr.high / plan.settings.lr > moved().recipe.lr.high / 3e-4
+
+
+def test_a_result_far_from_every_published_law_is_pointed_out(moved):
+    plans = (moved(proxy={"lr": lr}) for lr in (8e-3, 1e-5))
+    assert [any("hidden matrices" in line for line in plan.caveats) for plan in plans] == [
+        False,
+        True,
+    ]
 
 
 def test_a_mup_proxy_keeps_its_own_base(moved):

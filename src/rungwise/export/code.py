@@ -98,20 +98,34 @@ def initialize(named, whole=True):
 _PREPARE = '''
 def prepare(model):
     """Call once on a new model, before wrapping it or loading a checkpoint into it."""
-    for parameter, by in initialize(dict(model.named_parameters())).items():
-        # Clipping and epsilon then see the gradient of the unfolded weight.
-        parameter.register_hook(lambda gradient, by=by: gradient * by)
+    return initialize(dict(model.named_parameters()))
 
 
 def build_scheduler(optimizer):
     return torch.optim.lr_scheduler.LambdaLR(optimizer, lr_factor)
 '''
 
-BUILD_OPTIMIZER = """
+# By name and once a step, since FSDP replaces the parameters and would lose a hook on them.
+BUILD_OPTIMIZER = '''
 def build_optimizer(model):
     groups = param_groups(dict(model.named_parameters()))
     return torch.optim.AdamW(groups, lr=LR, betas=BETAS)
-"""
+
+
+def unfold_gradients(model):
+    """Call before clipping. It and epsilon then see the gradient of the unfolded weight."""
+    named = dict(model.named_parameters())
+    for name, by in multipliers(named).items():
+        if named[name].grad is not None:
+            named[name].grad.mul_(by)
+'''
+
+HOOK_GRADIENTS = '''
+def hook_gradients(folded):
+    """DeepSpeed takes each gradient during backward. It gets that of the unfolded weight."""
+    for parameter, by in folded.items():
+        parameter.register_hook(lambda gradient, by=by: gradient * by)
+'''
 
 _Z_LOSS = '''
 def z_loss(logits):

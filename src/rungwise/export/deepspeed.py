@@ -6,7 +6,7 @@ from rungwise.export import code
 from rungwise.export.job import Export, Job
 
 _USAGE = """
-    prepare(model)
+    hook_gradients(prepare(model))
     engine, *_ = deepspeed.initialize(
         model=model,
         model_parameters=param_groups(dict(model.named_parameters())),
@@ -46,7 +46,9 @@ def export_deepspeed(job: Job) -> Export:
     companion = None
     if job.with_code:
         usage = _USAGE.format(z=" plus z_loss(logits)" if settings.z_loss else "")
-        companion = code.module(usage, code.TORCH_IMPORTS, *code.torch_parts(job))
+        companion = code.module(
+            usage, code.TORCH_IMPORTS, *code.torch_parts(job), code.HOOK_GRADIENTS
+        )
     else:
         config["scheduler"] = scheduler
         notes.append(

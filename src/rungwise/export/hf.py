@@ -16,14 +16,22 @@ _USAGE = """
 _TRAINER = """
 class PlannedTrainer(Trainer):
     def __init__(self, model, *args, **kwargs):
-        prepare(model)
+        folded = prepare(model)
         super().__init__(model, *args, **kwargs)
+        if self.is_deepspeed_enabled:
+            hook_gradients(folded)
         sequences = self.get_total_train_batch_size(self.args)
         if sequences != batch_sequences(0):
             raise ValueError(
                 f"This launch has {sequences} sequences per step, and the plan "
                 f"{batch_sequences(0)}. Export again with the right --gpus."
             )
+
+    def training_step(self, *args, **kwargs):
+        loss = super().training_step(*args, **kwargs)
+        if self.accelerator.sync_gradients and not self.is_deepspeed_enabled:
+            unfold_gradients(self.model)
+        return loss
 
     def create_optimizer(self, model=None):
         if self.optimizer is None:
@@ -58,7 +66,7 @@ def export_hf(job: Job) -> Export:
         "lr_scheduler_kwargs": options,
     }
     imports = f"{code.TORCH_IMPORTS}\nfrom transformers import Trainer"
-    parts = (*code.torch_parts(job), code.BUILD_OPTIMIZER, _TRAINER)
+    parts = (*code.torch_parts(job), code.BUILD_OPTIMIZER, code.HOOK_GRADIENTS, _TRAINER)
     note = (
         f"For exactly {job.layout.data_parallel} data-parallel device(s), and sequences packed to "
         f"{job.plan.target.seq_len} tokens. Trainer multiplies the batch by the devices that it "

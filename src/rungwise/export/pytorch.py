@@ -14,6 +14,7 @@ _USAGE = """
 
 _UPDATE = """
 def update(model, optimizer, scheduler):
+    unfold_gradients(model)
     if CLIP_NORM:
         torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP_NORM)
     optimizer.step()

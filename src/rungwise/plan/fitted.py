@@ -111,6 +111,9 @@ class FittedLaws:
                 f"The fit was asked about {counted}. Its rate holds for the schedule, warm-up and "
                 "betas of your runs, which it does not record: give the same ones."
             )
+            if not self._predict(run).weight_decay:
+                held = "is that of your runs" if self._held_decay is not None else "is published"
+                found.append(f"The plan's weight decay {held}, and its interval is not from them.")
         else:
             found.append(
                 "The fit has no rate here, so rate, batch and decay are the published ones."

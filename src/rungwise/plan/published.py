@@ -19,6 +19,7 @@ from rungwise.plan.batch import around, useful_batch
 
 DEFAULT_LAW = "step-law"
 RIVALS = ("step-law", "deepseek", "porian", "bjorck", "power-lines")
+LARGEST_DECAY = 1.0  # the timescale asks for more only far outside its data
 _FIXED_BATCH = ("bjorck", "kaplan", "ludziejewski")  # their batch is a condition, not an optimum
 _HOLD_PEAK = ("deepseek", "porian", "ludziejewski")  # fitted with a long stretch at the peak rate
 _LOSS_RIVALS = ("chinchilla", "gadre-c4", "gadre-redpajama", "gadre-refinedweb", "muennighoff")
@@ -76,7 +77,7 @@ def loss_law(run: RunSize) -> Law:
 def timescale_decay(run: RunSize, lr: float, batch_tokens: float) -> float:
     timescale = optimizer.power_lines_timescale(run.tokens / run.model.params)
     steps = run.tokens / useful_batch(batch_tokens, run.tokens)
-    return weight_decay_for(timescale=timescale, lr=lr, steps=steps)
+    return min(LARGEST_DECAY, weight_decay_for(timescale=timescale, lr=lr, steps=steps))
 
 
 @dataclass(frozen=True)
@@ -159,8 +160,8 @@ class PublishedLaws:
             "lr": f"{rate.name} ({rate.source}): AdamW's peak rate without muP, moved to the "
             f"plan's batch by the square-root rule{halved}",
             "batch_tokens": f"{batch.name}: tokens per optimizer step, over all GPUs",
-            "weight_decay": f"{decay.name} ({decay.source}): at this rate and batch; weights "
-            "shrink by rate x decay per step",
+            "weight_decay": f"{decay.name} ({decay.source}): at this rate and batch, up to 1; "
+            "weights shrink by rate x decay per step",
             "loss": f"{loss.name} ({loss.source}): nats per token on that paper's data",
         }
 

@@ -39,7 +39,8 @@ def crossing(rising: Callable[[float], float], low: float, high: float) -> float
     for _ in range(50):
         middle = math.sqrt(low * high)
         at_middle = rising(middle)
-        guess = middle * (middle / low) ** (-at_middle / math.sqrt(at_middle**2 - below * above))
+        shift = -at_middle / math.sqrt(at_middle**2 - below * above)
+        guess = middle * math.pow(middle / low, shift)
         at_guess = rising(guess)
         if abs(at_guess) < 1e-9:
             break

@@ -20,6 +20,7 @@ from rungwise.plan import batch
 from rungwise.plan.advice import LONGEST_WARMUP_SHARE
 from rungwise.plan.described import DescribedRun
 from rungwise.plan.hardware import Hardware, choose_layout, largest_micro_batch, round_sequences
+from rungwise.plan.published import PublishedLaws
 from rungwise.plan.stand_in import StandIn, check_stand_in
 
 _HORIZON_EXPONENTS = {"bjorck": optimizer.BJORCK_HORIZON_EXPONENT, "completedp": -0.5, "none": 0}
@@ -261,6 +262,23 @@ def _estimates(settings: Recipe, ratios: dict[str, float], tuned: Recipe) -> Est
     )
 
 
+def _second_opinion(target: DescribedRun, settings: Recipe, scale: Scale) -> list[str]:
+    """A small proxy carried far can end where no published run has been."""
+    run, laws = RunSize(target.model.counts, scale.tokens, scale.seq_len), PublishedLaws()
+    width = target.model.dimensions.width
+    hidden_lr = settings.lr * (settings.parametrization.base_width or width) / width
+    pairs = {
+        "batch": (settings.batch_tokens, laws.batch(run)),
+        "rate of the hidden matrices": (hidden_lr, laws.lr(run, settings.batch_tokens)),
+    }
+    return [
+        f"The {name}, {value:.3g}, is outside what the published laws allow for this target "
+        f"({usual.low:.3g} to {usual.high:.3g}). Compare with `rungwise plan` before you trust it."
+        for name, (value, usual) in pairs.items()
+        if not usual.low <= value <= usual.high
+    ]
+
+
 def _caveats(
     proxy: DescribedRun,
     target: DescribedRun,
@@ -269,6 +287,7 @@ def _caveats(
     ratios: dict[str, float],
 ) -> list[str]:
     found = batch.oversized_batch_caveats(settings.batch_tokens, scale.tokens)
+    found += _second_opinion(target, settings, scale)
     changed = [f"{name} x {ratios[name]:.4g}" for name in _DOUBTS if abs(ratios[name] - 1) > 0.01]
     if len(changed) > 1 or ratios["params"] > 4:
         middle = math.sqrt(proxy.model.counts.params * target.model.counts.params)
