@@ -36,6 +36,7 @@ UNFINISHED = frozenset({
 })  # fmt: skip
 SUMMARY_ROWS = frozenset({"total", "totals", "sum", "average", "mean", "grand_total"})
 SEPARATE_EXPERIMENTS = ("dataset", "tokenizer", "optimizer", "experiment", "schedule")
+LOG_COLUMNS = ("log", "log_file", "log_path", "log_dir")
 ROWS_LISTED = 10
 _BETTER_LOSS = re.compile(r"(smooth|e?val)[a-z]*.loss", re.IGNORECASE)
 
@@ -181,8 +182,12 @@ def _match(sheet: Sheet, mapping: Mapping[str, str]) -> dict[str, Match]:
 def _read_sheet(
     sheet: Sheet, mapping: Mapping[str, str], filters: Sequence[Filter], require_loss: bool
 ) -> Reading:
+    sheet, set_aside = _screen_text(sheet, _match(sheet, mapping), filters)
+    sheet, log_caveats = _with_logs(sheet, mapping)
     matches = _match(sheet, mapping)
-    sheet, set_aside = _screen_text(sheet, matches, filters)
+    if log_caveats is not None:  # the logs have said which runs never finished
+        sheet, unfinished = _screen_text(replace(sheet, ragged=()), matches, ())
+        set_aside += unfinished
     found = read_quantities(sheet, matches)
     if require_loss and not found.has("loss") and len(sheet.rows):
         raise found.refuse_missing("loss", "the final loss")
@@ -198,7 +203,16 @@ def _read_sheet(
         for quantity in names.ALIASES
         if quantity in origins and quantity != "batch"
     ]
-    return Reading(table.take(keep), tuple(used), tuple(set_aside), caveats)
+    return Reading(table.take(keep), tuple(used), tuple(set_aside), caveats + (log_caveats or ()))
+
+
+def _with_logs(sheet: Sheet, mapping: Mapping[str, str]) -> tuple[Sheet, tuple[str, ...] | None]:
+    column = next((name for name in sheet.columns if names.plain_name(name) in LOG_COLUMNS), None)
+    if column is None or not len(sheet.rows):
+        return sheet, None
+    from rungwise.readers.logs.runs import fill_from_logs  # loads Arrow, which few tables need
+
+    return fill_from_logs(sheet, _match(sheet, mapping), column)
 
 
 def _set_aside(sheet: Sheet, reason: str, rows: NDArray[np.int64]) -> list[SetAside]:

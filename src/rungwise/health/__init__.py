@@ -1,0 +1,1 @@
+"""What went wrong in a training run, judged from its logged curves."""

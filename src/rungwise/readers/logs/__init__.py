@@ -1,0 +1,1 @@
+"""Training logs of many trainers, read into one `RunLog` per run."""
