@@ -1,0 +1,60 @@
+"""`rungwise downstream`: task accuracy at a larger scale."""
+
+from typing import Annotated
+
+import typer
+
+from rungwise.cli import fit
+from rungwise.cli.common import JsonFlag, count_option, print_json
+from rungwise.cli.decide import ReportOption, RunsArgument, print_answer, write_report
+from rungwise.core.errors import InputError
+
+app = typer.Typer()
+
+
+@app.command()
+def downstream(
+    runs: RunsArgument,
+    params: Annotated[int, count_option("The target's size, counted as in the table.")],
+    tokens: Annotated[int, count_option("The target's training tokens.")],
+    task: Annotated[
+        list[str] | None, typer.Option(help="A task to predict. Default: every acc_ column.")
+    ] = None,
+    chance: Annotated[
+        list[str] | None,
+        typer.Option(metavar="TASK=SHARE", help="What guessing scores: my_task=0.25."),
+    ] = None,
+    column: fit.ColumnOption = None,
+    where: fit.WhereOption = None,
+    constant: fit.SetOption = None,
+    seed: fit.SeedOption = 0,
+    report: ReportOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Predict task accuracies: from size and tokens to task loss, and from that to accuracy."""
+    from rungwise.decide.downstream import forecast_accuracy
+    from rungwise.decide.summary import downstream_summary
+
+    fit._require_separate([report], [*runs])
+    levels = {name: _share(text) for name, text in fit._pairs("--chance", chance).items()}
+    reading = fit.read_tables(runs, column, where, constant)
+    found = forecast_accuracy(
+        reading.table, params, tokens, tasks=task or (), chance=levels, seed=seed
+    )
+    found = found.replace(caveats=(*reading.caveats, *found.caveats))
+    if report:
+        from rungwise.report.decide.sections import downstream_section
+
+        write_report(report, "Task accuracy at the target", runs, downstream_section(found))
+    if as_json:
+        print_json({**found.model_dump(mode="json"), "reading": reading.summary()})
+        return
+    fit.print_reading(reading)
+    print_answer(downstream_summary(found), found.caveats, report)
+
+
+def _share(text: str) -> float:
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        raise InputError(f"--chance {text!r} is not a share. Write it like 0.25.") from None

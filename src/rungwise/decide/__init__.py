@@ -1,0 +1,1 @@
+"""Choices that ladders settle: variants, sparsity, schedules and downstream scores."""

@@ -1,0 +1,1 @@
+"""Sections of a report on the choices in `rungwise.decide`."""
