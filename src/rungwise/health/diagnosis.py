@@ -127,14 +127,23 @@ def _spikes_and_trends(
     mild = [rise for rise in spikes if rise.height < ending.LARGE_RISE * rise.level]
     calm = without_rises(curve, rises)
     rebounds = find_rebounds(without_rises(curve, list(set(spikes) - set(mild))))
-    if rebounds and rebounds.period and len(mild) > 1:
-        cycles = np.diff(curve.step[[rise.start for rise in mild]]) / rebounds.period
-        lengths = [curve.step[rise.end - 1] - curve.step[rise.start] for rise in mild]
-        in_time = np.median(np.abs(cycles - cycles.round())) < 0.1
-        if in_time and np.median(lengths) > rebounds.period / 10:  # they are the rebounds
-            spikes = list(set(spikes) - set(mild))
+    if rebounds and rebounds.period and mild:
+        spikes = list(set(spikes) - _rebounds_among(mild, curve, rebounds.period))
     plateau = None if rebounds else find_plateau(calm, rates)
     return [_spike(log, curve, rise) for rise in spikes], rebounds, plateau
+
+
+def _rebounds_among(rises: list[Rise], curve: Series, period: float) -> set[Rise]:
+    """Those that are no more than the top of a cycle. Narrow ones in most cycles stay spikes."""
+    lengths = [curve.step[rise.end - 1] - curve.step[rise.start] for rise in rises]
+    if np.median(lengths) < period / 10 and len(rises) > np.ptp(curve.step) / period / 2:
+        return set()
+
+    def top_of_cycle_before(rise: Rise) -> float:
+        start, stop = np.searchsorted(curve.step, curve.step[rise.start] - period * np.r_[1.5, 0.5])
+        return float(curve.value[start:stop].max(initial=0))
+
+    return {rise for rise in rises if top_of_cycle_before(rise) > rise.level + rise.height / 2}
 
 
 def _remedy(log: RunLog, last_good: float, onset: float, peak: float) -> tuple[int, int]:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy.ndimage import median_filter
+from scipy.ndimage import maximum_filter1d, median_filter
 
 from rungwise.core.runs import Floats
 from rungwise.readers.logs.ending import LARGE_RISE, LASTING_SHARE, block_medians
@@ -12,9 +12,9 @@ from rungwise.readers.logs.series import Series
 SMALLEST_RISE = 0.04  # of the loss; less is not worth a rollback, however smooth the curve
 SMALLEST_NATS = 0.05
 FEWEST_POINTS = 8
-_FEWEST_DEVIATIONS = 6.0
+_FEWEST_DEVIATIONS, _MOST_DEVIATIONS = 6.0, 15.0
 _FALSE_ALARMS = 0.003  # per run and scale, if the noise has an exponential tail
-_WILDEST_NOISE = 0.05  # of the loss, in a run that is mostly much quieter
+_GAUSSIAN_TAIL = 1.82  # the 99th percentile over the 90th
 _SCALE_FACTOR = 5
 
 
@@ -82,19 +82,19 @@ def _local_median(values: Floats) -> Floats:
 def _noise_and_limit(loss: Floats, width: int) -> tuple[Floats, float]:
     """The local standard deviation, and how many of them this run's own noise never reaches."""
     jitter = _local_median(np.abs(np.pad(np.diff(loss, 2), 1, mode="edge"))) / 1.652
-    trend = median_filter(loss, width, mode="nearest")
-    residual = loss - trend
+    residual = loss - median_filter(loss, width, mode="nearest")
     # Smoothed curves and unshuffled data wander more than they jitter.
     noise = np.clip(_local_median(np.abs(residual)) / 0.6745, jitter, 4 * jitter) + 1e-9
-    # Where spikes crowd together, they pass for noise.
-    noise = np.minimum(noise, np.maximum(2 * np.median(noise), _WILDEST_NOISE * trend))
     scores = residual / noise
-    scores = scores[scores < 2 * _FEWEST_DEVIATIONS]
+    # Spikes must not pass for a heavy tail: leave out the plain ones, and all around them.
+    plain = (scores > _MOST_DEVIATIONS) | (np.minimum(scores, np.roll(scores, 1)) > 4)
+    scores = scores[~maximum_filter1d(plain, width)]
     if len(scores) < 300:
         return noise, _FEWEST_DEVIATIONS
     common, rare = np.quantile(scores, [0.9, 0.99])
-    limit = rare + (rare - common) * np.log10(0.01 * len(loss) / _FALSE_ALARMS)
-    return noise, max(float(limit), _FEWEST_DEVIATIONS)
+    heaviness = np.clip(rare / max(common, 1e-9) / _GAUSSIAN_TAIL, 1, 1.5)
+    limit = rare + heaviness * (rare - common) * np.log10(0.01 * len(loss) / _FALSE_ALARMS)
+    return noise, float(np.clip(limit, _FEWEST_DEVIATIONS, _MOST_DEVIATIONS))
 
 
 def _scan(curve: Series) -> list[Rise]:
@@ -104,7 +104,9 @@ def _scan(curve: Series) -> list[Rise]:
     # While the loss falls fast, a long window lags far above it.
     recent = _trailing_median(loss, 3) + 3 * noise
     level = np.minimum(_trailing_median(loss, width), recent)
-    bar = np.maximum(limit * noise, np.maximum(SMALLEST_RISE * level, SMALLEST_NATS))
+    # Where spikes crowd together, they pass for noise.
+    reach = np.minimum(limit * noise, np.maximum(2 * limit * np.median(noise), LARGE_RISE * level))
+    bar = np.maximum(reach, np.maximum(SMALLEST_RISE * level, SMALLEST_NATS))
     over = loss - level > bar
     rises: list[Rise] = []
     done = 2  # the first points have nothing to be compared with
@@ -121,7 +123,7 @@ def _scan(curve: Series) -> list[Rise]:
             rises.append(Rise(first, done, base, float(loss[first:done].max() - base)))
         after = slice(done, done + width)  # these windows still hold the rise
         level[after] = base if height else np.minimum(level[after], base)
-        bar[after] = np.minimum(bar[after], np.maximum(limit * noise[after], bar[first]))
+        bar[after] = np.minimum(bar[after], 1.5 * bar[first])
         over[after] = loss[after] - level[after] > bar[after]
     return rises
 

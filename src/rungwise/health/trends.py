@@ -28,7 +28,8 @@ def binned(curve: Series, count: int) -> Series:
 def find_plateau(curve: Series, rates: Series | None) -> Finding | None:
     """The longest stretch that is flat beyond doubt, where the pace before promised progress."""
     if rates and (lively := rates.step[rates.value > DECAYED_RATE * rates.value.max()]).size:
-        curve = curve.take(curve.step <= lively[-1])
+        # The end of a decay gains little. A rate that sits at its floor for long is a fault.
+        curve = curve.take((curve.step <= lively[-1]) | (lively[-1] < 0.7 * rates.step[-1]))
     if len(curve) < FEWEST_POINTS:
         return None
     bins = binned(curve, 100)

@@ -66,7 +66,7 @@ def _rise(curve: Series, *, fatal: bool) -> Divergence | None:
     noise = point_noise(curve.value[curve.step <= blocks.step[lowest]][-500:])
     end = float(np.median(since.value[-(3 if fatal or len(curve) < 100 else 9) :]))
     large = end - best > max(LARGE_RISE * best, 0.2, 4 * noise)
-    if not large and not _climbs(blocks.value[lowest:], noise):
+    if not large and not _climbs(blocks.value, noise):
         return None
     onset = _onset(since, best, min(2 * noise + 0.01 * best, (end - best) / 4))
     trouble = since.take(slice(onset, None))
@@ -76,14 +76,17 @@ def _rise(curve: Series, *, fatal: bool) -> Divergence | None:
     return Divergence(trouble.step[0], f"The loss rose from {best:.4g} to {end:.4g}.")
 
 
-def _climbs(levels: Floats, noise: float) -> bool:
+def _climbs(blocks: Floats, noise: float) -> bool:
     """Whether the loss has risen in each of its last stretches, which a single jump has not."""
+    earlier, levels = np.split(blocks, [int(blocks.argmin())])
     if len(levels) < 6:
         return False
     marks = [float(np.median(part)) for part in np.array_split(levels, min(len(levels) // 2, 5))]
     rise = levels[-1] - levels[0]
     climbing = (np.diff(marks)[-2:] > max(rise / 10, 2 * point_noise(levels))).all()
-    return bool(climbing and rise > max(STEADY_RISE * levels[0], 0.1, noise))
+    as_high = earlier - np.minimum.accumulate(earlier) > rise / 3
+    cyclic = (as_high[1:] & ~as_high[:-1]).sum() >= 2  # it has come back from such a climb before
+    return bool(climbing and not cyclic and rise > max(STEADY_RISE * levels[0], 0.1, noise))
 
 
 def _onset(curve: Series, level: float, margin: float) -> int:

@@ -41,10 +41,11 @@ def _attempts(records: Records) -> Iterator[RunLog]:
         return
     rows, curve = lead
     rewinds = np.flatnonzero(np.diff(curve.step) < 0) + 1
-    if len(rewinds) > max(2, len(curve) / 4):  # no order at all, as in a table sorted by loss
+    if len(rewinds) > len(curve) / 4:  # no order at all, as in a table sorted by loss
         ordered = {m: s.take(np.argsort(s.step, kind="stable")) for m, (_, s) in logged.items()}
         yield replace(records.about, series={m: _latest(s) for m, s in ordered.items()})
         return
+    rewinds = rewinds[[not _is_echo(curve, rewind) for rewind in rewinds.tolist()]]
     # Between two attempts, what was logged beyond the point of restart is the earlier one's.
     cuts = {metric: [0] for metric in logged}
     for rewind in rewinds:
@@ -57,6 +58,13 @@ def _attempts(records: Records) -> Iterator[RunLog]:
             for metric, (_, series) in logged.items()
         }
         yield replace(records.about, series={m: _latest(s) for m, s in parts.items() if len(s)})
+
+
+def _is_echo(curve: Series, row: int) -> bool:
+    """Whether another rank has just printed this same line."""
+    recent = curve.take(slice(max(row - 256, 0), row))
+    same = (recent.step == curve.step[row]) & (recent.value == curve.value[row])
+    return bool(same.any()) and len(np.unique(recent.step[recent.step > curve.step[row]])) <= 2
 
 
 def _latest(series: Series) -> Series:
