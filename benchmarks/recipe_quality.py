@@ -34,8 +34,10 @@ def comparison_trials(lattice, plan, store):
             lr=lr, batch_tokens=batch_tokens, weight_decay=decay, tokens=TOKENS, warmup_of=TOKENS
         )
 
-    grid = [lattice.trial(WIDTH, recipe(lr, batch)) for lr in RATES for batch in BATCHES]
-    seeds = [lattice.trial(WIDTH, settings, replica) for replica in (1, 2)]
+    grid = [
+        lattice.trial(ladder.target_shape, recipe(lr, batch)) for lr in RATES for batch in BATCHES
+    ]
+    seeds = [lattice.trial(ladder.target_shape, settings, replica) for replica in (1, 2)]
     # The narrowest rung is muP's base width, where the two parametrizations are the same.
     narrowest = ladder.widths[0]
     rounds = map(store.stored_round, range(1, len(list(store.round_path(1).parent.iterdir())) + 1))
@@ -45,7 +47,7 @@ def comparison_trials(lattice, plan, store):
     copied = recipe(small.lr, small.batch_tokens).replace(
         weight_decay=small.weight_decay, parametrization=Parametrization()
     )
-    return grid, seeds, lattice.trial(WIDTH, copied)
+    return grid, seeds, lattice.trial(ladder.target_shape, copied)
 
 
 def main():

@@ -65,7 +65,8 @@ def main():
         budget={"target_runs": 10},
     )
     lengths = tuple(args.shortest_steps * 2048 * factor for factor in (1, 2, 4))
-    ladder = Ladder(study=study, vocab=2048, widths=WIDTHS, lengths_tokens=lengths)
+    *shapes, target = (study.model.built_in(width, 4, 2048) for width in (*WIDTHS, 256))
+    ladder = Ladder(study=study, shapes=shapes, target_shape=target, lengths_tokens=lengths)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         corpus = prepare_corpus(study.data, folder / "tokens")

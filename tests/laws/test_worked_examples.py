@@ -7,9 +7,16 @@ import pytest
 from pytest import approx
 
 from rungwise.core.errors import InputError
-from rungwise.core.parametrization import Parametrization, scaling_for
+from rungwise.core.parametrization import (
+    RULES,
+    Growth,
+    Parametrization,
+    factors_for,
+    muon_factor,
+    scaling_for,
+)
 from rungwise.core.recipe import weight_decay_for
-from rungwise.laws import curves, loss, optimizer, width
+from rungwise.laws import curves, loss, optimizer
 from rungwise.laws.catalogue import get_law
 from rungwise.laws.sizes import ModelCounts, RunSize
 
@@ -98,7 +105,10 @@ def test_deepseek():
 
 def test_minicpm():
     assert optimizer.minicpm_batch(2.5) == near(3.978e6)
-    assert width.minicpm_settings(width=2304, depth=40) == near((0.2214, 0.03333, 1.111e-3))
+    rule = RULES["minicpm"]  # from base width 256; their branch scale is 1.4 at depth 1
+    hidden = factors_for(rule, "hidden", Growth(9, 9, 40))
+    settings = 1.4 * 40**rule.branch_multiplier, 0.1 * hidden.init_std, 0.01 * hidden.lr
+    assert settings == near((0.2214, 0.03333, 1.111e-3))
 
 
 def test_step_law_counts_no_embeddings_and_its_batch_outgrows_a_square_root():
@@ -151,7 +161,6 @@ def test_mixtures_of_experts():
     params, tokens = loss.hunyuan_optimal_split(3.109e24)
     assert (params, tokens) == near((58.1e9, 5.64e12), 3)
     assert tokens / params == approx(96.4, rel=0.01)  # the paper divides its rounded 5.6T
-    assert [width.muon_clip_factor(logit) for logit in (400, 50)] == [0.5, 1]
 
 
 def test_tissue():
@@ -205,24 +214,22 @@ def test_one_sign_step_moves_an_output_equally_at_any_width_under_mup():
 
 
 def test_spectral_init_is_not_inverted():
-    assert width.spectral_init_std(fan_in=4096, fan_out=1024) == 0.0078125
-    assert width.spectral_init_std(fan_in=1024, fan_out=1024) == 1 / 32
-    assert width.spectral_init_std(fan_in=1024, fan_out=4096) == 1 / 32
+    def std(fan_in, fan_out):
+        return factors_for(RULES["spectral"], "hidden", Growth(fan_in, fan_out)).init_std
+
+    assert [std(4096, 1024), std(1024, 1024), std(1024, 4096)] == [0.0078125, 1 / 32, 1 / 32]
 
 
 def test_everett():
-    assert width.everett_hidden(4096) == (1 / 4, 5e-13)
+    hidden = factors_for(RULES["everett"], "hidden", Growth(4, 4))
+    assert (hidden.lr, 1e-12 * hidden.epsilon) == (1 / 4, 5e-13)
 
 
 def test_muon():
-    assert [width.newton_schulz(0.1, steps) for steps in (1, 5)] == near([0.3397, 0.7121])
-    rules = ("original", "spectral", "moonlight")
-    factors = [width.muon_update_factor(rule, fan_in=4096, fan_out=1024) for rule in rules]
-    assert factors == approx([1, 0.5, 12.8])
-
-
-def test_z_loss():
-    assert width.z_loss(math.log(50_257)) == near(0.011718, 5)
+    rules = ("original", "spectral", "rms")
+    assert [muon_factor(rule, fan_in=4096, fan_out=1024) for rule in rules] == approx(
+        [1, 0.5, 12.8]
+    )
 
 
 def test_unverified_rules_give_what_their_formulas_give():

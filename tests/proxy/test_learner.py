@@ -1,10 +1,13 @@
+import math
+
 import pytest
 import torch
 import transformers
 
 from rungwise.core.parametrization import Parametrization
+from rungwise.proxy.decoder_learner import DecoderLearner as Learner
 from rungwise.proxy.kernels import Kernels, compiled_kernels
-from rungwise.proxy.learner import Learner
+from rungwise.proxy.loss import softmax_gradient
 from rungwise.proxy.model import role_of
 
 CPU = torch.device("cpu")
@@ -14,8 +17,14 @@ def random_sequences(count=4, seed=0):
     return torch.randint(1, 320, (count, 17), generator=torch.Generator().manual_seed(seed))
 
 
+def update(learner, sequences):
+    loss = learner.accumulate(sequences)
+    learner.apply(1.0)
+    return loss
+
+
 def flat_gradient(learner):
-    return torch.cat([gradient.flatten() for gradient in learner.optimizer.gradients.values()])
+    return learner.optimizer.gradient
 
 
 def transformers_twin(learner, shape):
@@ -71,7 +80,7 @@ def test_training_matches_transformers_with_torch_adamw(make_trial, shape):
         torch.nn.utils.clip_grad_norm_(twin.parameters(), 0.5)
         optimizer.step()
         optimizer.zero_grad()
-        assert learner.update(sequences, 1.0).item() == pytest.approx(loss.item(), abs=2e-4)
+        assert update(learner, sequences).item() == pytest.approx(loss.item(), abs=2e-4)
 
 
 def test_fused_attention_equals_plain(make_trial, monkeypatch):
@@ -99,7 +108,7 @@ def test_weight_decay_does_not_depend_on_width(make_trial, width):
     mup = Parametrization(kind="mup", base_width=32)
     learner = Learner(make_trial(shape={"width": width}, parametrization=mup), CPU, Kernels())
     before = {name: weight.clone() for name, weight in learner.model.named_parameters()}
-    learner.optimizer.step(1.0)
+    learner.apply(1.0)
     for name, weight in learner.model.named_parameters():
         kept = 1 if "gain" in role_of(name) else 1 - 0.01 * 0.1
         torch.testing.assert_close(weight, before[name] * kept, atol=0, rtol=1e-6)
@@ -120,7 +129,7 @@ def test_only_mup_keeps_updates_the_same_size_at_any_width(make_trial, kind, low
 
         before = stream()
         for _ in range(2):
-            learner.update(sequences, 1.0)
+            update(learner, sequences)
         return (stream() - before).std().item()
 
     assert low < change_of_stream(256) / change_of_stream(32) < high
@@ -138,3 +147,55 @@ def test_compiled_gradients_match_eager_fp32_at_any_batch(make_trial, precision,
                 learner.accumulate(random_sequences(count))
     error = (flat_gradient(compiled) - flat_gradient(eager)).norm() / flat_gradient(eager).norm()
     assert error < tolerance
+
+
+def test_the_z_loss_of_even_logits_is_palms():
+    logits, target, share = torch.zeros(1, 50_257), torch.tensor([0]), torch.ones(1)
+    _, gradient = softmax_gradient(logits, target, share, torch.tensor(1e-4))
+    # The cross-entropy's gradient sums to 0, and that of z x log^2 to 2 z log.
+    assert gradient.double().sum() / 2 * math.log(50_257) == pytest.approx(0.011718, rel=1e-3)
+
+
+@pytest.mark.parametrize("scaling", ["rms", "original", "spectral"])
+def test_muon_moves_each_matrix_equally_at_any_width(make_trial, scaling):
+    def spectral_norms(width):
+        trial = make_trial(
+            shape={"width": width, "mlp_width": 2 * width, "kv_heads": width // 16},
+            parametrization=Parametrization(kind="mup", base_width=32),
+            optimizer="muon",
+            muon_scaling=scaling,
+            weight_decay=0,
+        )
+        learner = Learner(trial, CPU, Kernels())
+        block = learner.model.blocks[0]
+        before = block.qkv.clone()
+        update(learner, random_sequences())
+        moves = (block.qkv - before).split(block.row_splits()[block.qkv])
+        return [torch.linalg.matrix_norm(move, 2).item() for move in moves]
+
+    assert spectral_norms(256) == pytest.approx(spectral_norms(32), rel=0.15)
+
+
+@pytest.mark.parametrize("kv_heads", [2, 4])
+def test_qk_clip_brings_the_logits_down_to_its_threshold(make_trial, kv_heads):
+    trial = make_trial(shape={"kv_heads": kv_heads, "depth": 1}, qk_clip=2.0, lr=1e-9, init_std=0.5)
+    learner = Learner(trial, CPU, Kernels())
+    largest = learner.model.blocks[0].largest_logits
+    learner.accumulate(random_sequences())
+    assert largest.min() > 10
+    learner.apply(1.0)
+    learner.accumulate(random_sequences())
+    assert largest.tolist() == pytest.approx([2.0] * 4, rel=1e-4)
+
+
+def test_measuring_the_noise_leaves_the_gradient_as_it_is(make_trial):
+    plain, measured = (Learner(make_trial(), CPU, Kernels()) for _ in range(2))
+    sequences = random_sequences(8)
+    plain.accumulate(sequences)
+    _, sample = measured.accumulate_with_noise(sequences)
+    torch.testing.assert_close(flat_gradient(measured), flat_gradient(plain))
+    halves = [Learner(make_trial(), CPU, Kernels()) for _ in range(2)]
+    for half, part in zip(halves, sequences.chunk(2), strict=True):
+        half.accumulate(part)
+    squares = [flat_gradient(one).square().sum().item() for one in (*halves, plain)]
+    assert sample.tolist() == pytest.approx([128, 2, sum(squares[:2]) / 4, squares[2]], rel=1e-4)

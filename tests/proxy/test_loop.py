@@ -39,20 +39,32 @@ def test_a_branch_equals_the_run_from_scratch(make_trial, corpus, tmp_path, prec
         assert branch.loss < math.log(320) - 1
 
 
-@pytest.mark.parametrize("kind", ["wsd", "cosine", "linear"])
-def test_an_interrupted_run_resumes_exactly(make_trial, corpus, tmp_path, kind):
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (
+            "wsd",
+            {"batch_ramp": [{"steps": 2, "batch_tokens": 32}, {"steps": 2, "batch_tokens": 96}]},
+        ),
+        ("cosine", {"optimizer": "muon", "qk_clip": 3}),
+        ("linear", {"optimizer": "lion", "lr": 0.003}),
+        ("wsd", {"optimizer": "sgd", "lr": 0.3}),
+    ],
+)
+def test_an_interrupted_run_resumes_exactly(make_trial, corpus, tmp_path, kind, settings):
     def interrupt(tokens_seen):
         if tokens_seen > 16 * 64:
             raise KeyboardInterrupt
 
     schedule = Schedule(kind=kind, warmup_steps=4, decay_steps=8 * (kind == "wsd"))
-    trial = make_trial(schedule=schedule)
+    trial = make_trial(schedule=schedule, **settings)
     stopping = LoopOptions(device=CPU, compile=False, checkpoint_seconds=0, on_progress=interrupt)
     with pytest.raises(KeyboardInterrupt):
         train_trial(trial, corpus, stopping, checkpoint=tmp_path / "resumed")
     assert (tmp_path / "resumed").exists()
     resumed = train_trial(trial, corpus, EAGER, checkpoint=tmp_path / "resumed")
     assert same_run(resumed, train_trial(trial, corpus, EAGER, checkpoint=tmp_path / "whole"))
+    assert resumed.loss < math.log(320) - 0.8
 
 
 def test_a_foreign_or_torn_checkpoint_is_refused_and_kept(make_trial, corpus, tmp_path):

@@ -26,7 +26,6 @@ target_runs = 4
 [ladder]
 widths = [8, 16, 24]
 longest_tokens = 4096
-lengths = 2
 """
 OPTIONS = ["--verify", "--no-compile", "--workers", "2", "--json"]
 
@@ -116,7 +115,7 @@ def test_a_changed_study_or_a_second_command_is_refused(study, finished, cli, tm
 
 def test_a_dry_run_prices_without_training(study, cli, tmp_path):
     cost = cli("sweep", study, "--out", tmp_path, "--dry-run", "--json").json
-    assert cost["lengths_tokens"] == [2048, 4096]
+    assert cost["lengths_tokens"] == [1024, 2048, 4096]
     per_token = 6 * (13 * 48**2 + 3 * 48 + 320 * 48) + 12 * 48 * 8
     assert cost["budget_flops"] == 4 * 8192 * per_token
     assert not (tmp_path / "trunks").exists()

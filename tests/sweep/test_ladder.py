@@ -5,9 +5,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rungwise.core.errors import InputError
-from rungwise.sweep.ladder import lay_out
+from rungwise.sweep import ladder as ladders
 from rungwise.sweep.study import Study, read_study, write_example_study
 from rungwise.sweep.trunks import Lattice, Point
+
+
+def lay_out(study, vocab):
+    return ladders.lay_out(study, lambda width, depth: study.model.built_in(width, depth, vocab))
 
 
 def study(width=4096, tokens="300B", budget=None, **sections):

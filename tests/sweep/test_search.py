@@ -19,7 +19,8 @@ def search_to_the_end(*, best_lr, best_batch, curvature=0.01, noise=0.0, target_
         budget={"target_runs": target_runs},
         ladder={"widths": [32, 48, 64], "longest_tokens": 2**23},
     )
-    lattice = Lattice(ladder=lay_out(study, 1024), precision="fp32", data_digest="x")
+    ladder = lay_out(study, lambda width, depth: study.model.built_in(width, depth, 1024))
+    lattice = Lattice(ladder=ladder, precision="fp32", data_digest="x")
 
     def outcome(trial):
         recipe = trial.recipe

@@ -117,7 +117,9 @@ def fit(
     if report:
         from rungwise.report.runs import write_fit_report
 
-        write_fit_report(report, result.fit, reading.table, result.predictions)
+        write_fit_report(
+            report, result.fit, reading.table, result.predictions, caveats=reading.caveats
+        )
     if as_json:
         summary = result.summary()
         caveats = [*reading.caveats, *summary["caveats"]]

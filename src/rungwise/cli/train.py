@@ -5,9 +5,17 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from rungwise.cli.common import JsonFlag, count_option, print_json, print_list, print_table
+from rungwise.cli.common import (
+    JsonFlag,
+    count_option,
+    estimate_cells,
+    print_json,
+    print_list,
+    print_table,
+)
 from rungwise.core.counts import format_count
 from rungwise.core.errors import require_train_extra
+from rungwise.core.parametrization import MuonScaling, Optimizer
 
 app = typer.Typer()
 
@@ -45,7 +53,10 @@ def train(
     seq_len: Annotated[Size, count_option("Default: 128.")] = None,
     batch_tokens: Annotated[Size, count_option("Default: 16 sequences.")] = None,
     steps: Annotated[Size, count_option("Default: 200.")] = None,
-    lr: Annotated[Setting, _option("Peak rate. Default: 0.5 / width.")] = None,
+    optimizer: Annotated[Optimizer | None, _option("Default: adamw.")] = None,
+    muon_scaling: Annotated[MuonScaling | None, _option("Default: rms.")] = None,
+    qk_clip: Annotated[Setting, _option("Cap attention logits here, such as 100.")] = None,
+    lr: Annotated[Setting, _option("Peak rate. Default for AdamW: 0.5 / width.")] = None,
     weight_decay: Annotated[Setting, _option("As in PyTorch's AdamW. Default: 0.1.")] = None,
     beta1: Annotated[Setting, _option("Default: 0.9.")] = None,
     beta2: Annotated[Setting, _option("Default: 0.95.")] = None,
@@ -58,9 +69,11 @@ def train(
     warmup_steps: Annotated[Size, _option("Default: 5% of the steps.")] = None,
     decay_steps: Annotated[Size, _option("For wsd. Default: 20% of the steps.")] = None,
     parametrization: Annotated[
-        Literal["standard", "mup"] | None, _option("Default: standard, or mup with --base-width.")
+        Literal["standard", "mup", "completep"] | None,
+        _option("Default: as the --base options imply."),
     ] = None,
     base_width: Annotated[Size, count_option("For mup: the width that --lr is for.")] = None,
+    base_depth: Annotated[Size, count_option("For completep: the depth that --lr is for.")] = None,
     seed: Annotated[int, typer.Option(min=0, help="Of the weights and the data's order.")] = 0,
     precision: Annotated[Literal["bf16", "fp32"] | None, _option("Default: the faster.")] = None,
     threads: Annotated[Size, count_option("CPU threads. Default: all cores.")] = None,
@@ -110,7 +123,12 @@ def train(
             width=shape.width,
             seq_len=seq_len,
             schedule=given(kind=schedule, warmup_steps=warmup_steps, decay_steps=decay_steps),
-            parametrization=given(kind=parametrization, base_width=base_width),
+            parametrization=given(
+                kind=parametrization, base_width=base_width, base_depth=base_depth
+            ),
+            optimizer=optimizer,
+            muon_scaling=muon_scaling,
+            qk_clip=qk_clip,
             batch_tokens=batch_tokens,
             steps=steps,
             lr=lr,
@@ -147,6 +165,9 @@ def train(
             ("status", "validation loss (nats per token)", "steps", "tokens per second"),
             [(outcome.status, loss, outcome.steps, f"{outcome.tokens_per_second:,.0f}")],
         )
+        if outcome.noise_scale_tokens:
+            scale, interval = estimate_cells(outcome.noise_scale_tokens, count=True)
+            print(f"\nGradient noise scale: {scale} tokens (90% interval {interval}).")
         print_list("Caveats", outcome.caveats)
         print(
             "\nLower --lr, or lengthen the warm-up."

@@ -22,4 +22,4 @@ def has_diverged(losses: Floats) -> bool:
     if len(means) < patience:
         return False
     best = min(losses[0], means.min())
-    return bool(means[-patience:].min() > max(1.1 * best, (best + losses[0]) / 2))
+    return bool(means[-patience:].min() > max(1.25 * best, (best + losses[0]) / 2))

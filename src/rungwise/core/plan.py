@@ -7,18 +7,10 @@ from pydantic import model_validator
 from rungwise.core.counts import Count
 from rungwise.core.errors import InputError
 from rungwise.core.estimates import Estimates
-from rungwise.core.parametrization import Scaling, scaling_for
+from rungwise.core.parametrization import Scaling
 from rungwise.core.recipe import Recipe
 from rungwise.core.records import Record
-from rungwise.core.shape import Scale
-
-
-class Dimensions(Record):
-    """What muP needs to know of a model that `Shape` cannot describe."""
-
-    width: Count
-    depth: Count
-    head_size: Count
+from rungwise.core.shape import Dimensions, Scale
 
 
 class Layout(Record):
@@ -54,10 +46,10 @@ class Plan(Record):
         rule = self.settings.parametrization
         size = self.target.shape or self.dimensions
         if size is not None:
-            return scaling_for(rule, width=size.width, depth=size.depth, head_size=size.head_size)
+            return self.settings.scaling(size)
         if rule.kind != "standard":
             raise InputError(
                 f"The plan uses {rule.kind} and does not say how wide its target is. "
                 'Add "dimensions" with width, depth and head_size.'
             )
-        return scaling_for(rule, width=1, depth=1, head_size=1)
+        return self.settings.scaling(Dimensions(width=1, depth=1, head_size=1))

@@ -1,13 +1,22 @@
 """Every setting of one training run."""
 
-from typing import Literal, Self
+from typing import Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, model_validator
 
 from rungwise.core.counts import Count
-from rungwise.core.parametrization import Parametrization
+from rungwise.core.parametrization import (
+    MuonScaling,
+    Optimizer,
+    Parametrization,
+    Scaling,
+    scaling_for,
+)
 from rungwise.core.records import Record
 from rungwise.core.schedules import Schedule, lr_factor
+from rungwise.core.shape import Dimensions
+
+OPTIMIZER_NAMES = {"adamw": "AdamW", "muon": "Muon", "lion": "Lion", "sgd": "SGD"}
 
 
 class RampStage(Record):
@@ -20,7 +29,9 @@ class RampStage(Record):
 class Recipe(Record):
     """Under muP, `lr`, `weight_decay`, `epsilon` and `init_std` are those of the base shape."""
 
-    optimizer: Literal["adamw"] = "adamw"
+    optimizer: Optimizer = "adamw"
+    muon_scaling: MuonScaling = "rms"
+    qk_clip: PositiveFloat | None = None  # the largest attention logit to allow
     parametrization: Parametrization = Parametrization()
     lr: PositiveFloat  # peak
     batch_tokens: Count  # once any ramp is over
@@ -52,6 +63,17 @@ class Recipe(Record):
         if (ramp := sum(stage.steps for stage in self.batch_ramp)) >= self.steps:
             raise ValueError(f"a ramp of {ramp} steps does not end within {self.steps} steps.")
         return self
+
+    def scaling(self, size: Dimensions) -> Scaling:
+        """The factors that take these settings from the base shape to `size`."""
+        return scaling_for(
+            self.parametrization,
+            width=size.width,
+            depth=size.depth,
+            head_size=size.head_size,
+            optimizer=self.optimizer,
+            muon_scaling=self.muon_scaling,
+        )
 
     def lr_factor_at(self, step: int) -> float:
         return lr_factor(self.schedule, step, self.steps, self.tokens_before)

@@ -41,11 +41,11 @@ class Record(BaseModel):
         """A validated copy with some fields changed."""
         return self.parse({**dict(self), **changes}, type(self).__name__)
 
-    def differences(self, other: Self) -> list[str]:
+    def differences(self, other: "Record") -> list[str]:
         """What changes from this record to `other`, key by key."""
         changes = []
         for key, old in self:
-            new = getattr(other, key)
+            new = getattr(other, key, None)
             if isinstance(old, Record) and type(old) is type(new):
                 changes += [f"{key}.{change}" for change in old.differences(new)]
             elif old != new:

@@ -8,12 +8,21 @@ from rungwise.core.counts import Count
 from rungwise.core.records import Record
 
 
-class Shape(Record):
-    """A Llama-style decoder, as the built-in trainer builds it."""
+class Dimensions(Record):
+    """What muP needs to know of any transformer."""
 
     width: Count
     depth: Count
     head_size: Count
+
+    def _flops_per_token(self, multiplied_params: int, seq_len: int) -> int:
+        """Forward and backward, with attention over the whole context."""
+        return 6 * multiplied_params + 12 * self.depth * self.width * seq_len
+
+
+class Shape(Dimensions):
+    """A Llama-style decoder, as the built-in trainer builds it."""
+
     kv_heads: Count
     mlp_width: Count
     vocab: Count
@@ -50,9 +59,22 @@ class Shape(Record):
         return self.params_non_embedding + tables * self.vocab * self.width
 
     def flops_per_token(self, seq_len: int) -> int:
-        """Forward and backward, with the head and with attention over the whole context."""
-        multiplied = self.params_non_embedding + self.vocab * self.width
-        return 6 * multiplied + 12 * self.depth * self.width * seq_len
+        return self._flops_per_token(self.params_non_embedding + self.vocab * self.width, seq_len)
+
+
+class OwnShape(Dimensions):
+    """A model of the user's at one size, as counted by building it."""
+
+    source: str  # a config.json, or module:function
+    source_digest: str
+    vocab: Count
+    params: Count
+    params_non_embedding: Count
+    active_non_embedding: Count
+    init_std: PositiveFloat | None = None  # where a config states it
+
+    def flops_per_token(self, seq_len: int) -> int:
+        return self._flops_per_token(self.active_non_embedding + self.vocab * self.width, seq_len)
 
 
 class Scale(Record):
@@ -66,11 +88,11 @@ class Scale(Record):
     shape: Shape | None = None
 
     @classmethod
-    def of(cls, shape: Shape, *, tokens: int, seq_len: int) -> Self:
+    def of(cls, shape: Shape | OwnShape, *, tokens: int, seq_len: int) -> Self:
         return cls(
             tokens=tokens,
             seq_len=seq_len,
             params=shape.params,
             params_non_embedding=shape.params_non_embedding,
-            shape=shape,
+            shape=shape if isinstance(shape, Shape) else None,
         )

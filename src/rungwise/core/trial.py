@@ -9,18 +9,29 @@ from typing import Literal, Self
 from pydantic import NonNegativeInt, model_validator
 
 from rungwise.core.counts import Count
+from rungwise.core.estimates import Estimate
+from rungwise.core.parametrization import Optimizer
 from rungwise.core.recipe import Recipe
 from rungwise.core.records import Record
-from rungwise.core.shape import Shape
+from rungwise.core.shape import OwnShape, Shape
 
 Precision = Literal["bf16", "fp32"]
 WARMUP_SHARE, DECAY_SHARE = 0.05, 0.2  # of a run, unless the user says otherwise
 
 
+class Start(Record):
+    """Trained weights to go on from."""
+
+    checkpoint: str
+    freeze: tuple[str, ...] = ()  # names of parameters or modules, with * as a wildcard
+    digest: str = ""  # of the weights; a sweep fills it in
+
+
 class Trial(Record):
     """All that decides the result of one run of the built-in trainer."""
 
-    shape: Shape
+    shape: Shape | OwnShape
+    start: Start | None = None
     recipe: Recipe
     seq_len: Count
     seed: NonNegativeInt = 0
@@ -33,6 +44,11 @@ class Trial(Record):
             raise ValueError(
                 f"A batch of {self.recipe.batch_tokens} tokens is not a whole number of "
                 f"sequences of {self.seq_len}. Use a multiple of {self.seq_len}."
+            )
+        if self.recipe.qk_clip and (isinstance(self.shape, OwnShape) or self.shape.qk_norm):
+            raise ValueError(
+                "qk_clip needs the built-in model without qk_norm, which would undo it. "
+                "Leave one of them out."
             )
         return self
 
@@ -69,6 +85,7 @@ class Outcome(Record):
     seconds: float  # in optimizer steps, a shared trunk's included
     tokens_per_second: float
     curve: tuple[tuple[int, float], ...]  # tokens seen, mean training loss since the last point
+    noise_scale_tokens: Estimate | None = None  # of the gradient, in the run's second half
     caveats: tuple[str, ...] = ()
 
 
@@ -98,6 +115,8 @@ def default_init_std(width: int) -> float:
     return float(0.64 / width**0.5)
 
 
-def starting_lr(width: int) -> float:
-    """A rough AdamW rate for a model of this width: where a search starts, not an optimum."""
-    return max(0.5 / width, 3e-4)
+def starting_lr(width: int, optimizer: Optimizer = "adamw") -> float:
+    """A rough rate for a model of this width: where a search starts, not an optimum."""
+    if optimizer == "sgd":
+        return 0.5
+    return max(0.5 / width, 3e-4) / (8 if optimizer == "lion" else 1)

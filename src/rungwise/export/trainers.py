@@ -42,6 +42,12 @@ def export_plan(
     if exporter is None:
         raise InputError(f"There is no trainer {trainer!r}. Choose from: {', '.join(EXPORTERS)}.")
     target, settings, layout = plan.target, plan.settings, plan.layout
+    if settings.optimizer != "adamw" or settings.qk_clip:
+        raise InputError(
+            f"The plan uses {'QK-clip' if settings.qk_clip else settings.optimizer}, and exports "
+            "are for plain AdamW. Train it with `rungwise train`, or in your own loop with "
+            "rungwise.parametrize(...).param_groups(optimizer=...) and rungwise.scheduler_for."
+        )
     large = (target.params or target.params_non_embedding or 0) > _LARGE_MODEL_PARAMS
     most = MICRO_BATCH_TOKENS // (4 if large else 1) // target.seq_len
     chosen = choose_layout(

@@ -17,6 +17,7 @@ class Neighbour(Record):
     lr: float | None
     batch_tokens: float | None
     weight_decay: float | None
+    gain: float | None = None  # in ln loss, of the best run over the best on its other side
 
 
 def missing_neighbours(
@@ -41,7 +42,8 @@ def missing_neighbours(
     best = np.argmin((np.bincount(recipe, loss) / np.bincount(recipe))[recipe])
     side = np.sign(logs - logs[best]) * (np.abs(logs - logs[best]) > SAME_SETTING)
     checked = [AXES.index(name) for name in steps]
-    side = side[np.abs(side[:, checked]).sum(axis=1) == 1] if aligned else side
+    counted = np.abs(side[:, checked]).sum(axis=1) == 1 if aligned else slice(None)
+    side, above = side[counted], np.log(loss[counted] / loss[best])
     known = {n: None if np.isnan(v) else float(v) for n, v in zip(AXES, values[best], strict=True)}
     needed = []
     for axis, (name, factor) in zip(checked, steps.items(), strict=True):
@@ -50,5 +52,7 @@ def missing_neighbours(
                 continue
             if value > 0:  # nothing lies below a decay of zero
                 moved = {**known, name: value * factor**direction}
-                needed.append(Neighbour(setting=name, direction=direction, **moved))
+                inner = above[side[:, axis] == -direction]
+                gain = float(inner.min()) if len(inner) else None
+                needed.append(Neighbour(setting=name, direction=direction, gain=gain, **moved))
     return needed

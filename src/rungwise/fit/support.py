@@ -27,6 +27,7 @@ FAR_PAST_EDGE = np.log(2)
 FAR_REACH = 10.0
 EDGES_LISTED = 3
 POOR_FIT = 0.015
+LARGEST_SEED_NOISE = 0.003
 
 
 @dataclass(frozen=True)
@@ -77,7 +78,13 @@ def assess(law: OptimaLaw, params: float, tokens: float) -> Support:
 def table_caveats(law: OptimaLaw, runs: int) -> list[str]:
     """What holds for every target."""
     caveats = [_not_swept(law, axis) for axis in range(3) if not law.swept[axis]]
-    edges = [(cell, run) for cell in law.cells for run in cell.missing]
+    noise = min(law.noise, LARGEST_SEED_NOISE)
+    edges = [
+        (cell, run)
+        for cell in law.cells
+        for run in cell.missing
+        if run.gain is None or run.gain > noise or run.setting != AXES[DECAY]
+    ]  # towards no decay at all the loss levels off, and is never bracketed
     edges.sort(key=lambda edge: -edge[0].params * edge[0].tokens)
     for axis in np.flatnonzero(law.unbracketed):
         caveats.append(

@@ -9,9 +9,8 @@ from pydantic import AliasChoices, ConfigDict, Field, NonNegativeInt, PositiveFl
 from rungwise.core.counts import Count
 from rungwise.core.errors import InputError
 from rungwise.core.files import read_json
-from rungwise.core.plan import Dimensions
 from rungwise.core.records import Record
-from rungwise.core.shape import Shape
+from rungwise.core.shape import Dimensions, Shape
 from rungwise.laws.sizes import ModelCounts
 
 # What each family's config class assumes for a key that the file leaves out.

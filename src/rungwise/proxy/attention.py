@@ -19,15 +19,19 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
 
 
 def causal_attention(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Tensor:
-    batch, heads, positions, head_size = q.shape
+    batch, heads, positions, _ = q.shape
     if q.is_cuda or positions > PLAIN_ATTENTION_MAX_POSITIONS:
         return functional.scaled_dot_product_attention(
             q, k, v, is_causal=True, scale=scale, enable_gqa=k.shape[1] != heads
         )
+    weights = causal_scores(q, k, scale).softmax(-1).to(v.dtype)
+    return (weights.view(batch, k.shape[1], -1, positions) @ v).view(q.shape)
+
+
+def causal_scores(q: Tensor, k: Tensor, scale: float) -> Tensor:
+    batch, heads, positions, head_size = q.shape
     # The query heads that share a key head become more rows of one product.
     scores = q.reshape(batch, k.shape[1], -1, head_size) @ k.mT
     position = torch.arange(positions, device=q.device)
-    visible = position <= position[:, None]
     scores = scores.view(batch, heads, positions, positions).float() * scale
-    weights = torch.where(visible, scores, -torch.inf).softmax(-1).to(v.dtype)
-    return (weights.view(batch, k.shape[1], -1, positions) @ v).view(q.shape)
+    return torch.where(position <= position[:, None], scores, -torch.inf)

@@ -1,11 +1,11 @@
 """Checkpoints, as safetensors: opening one runs no code.
 
-There is no dropout, and the data's order is a function of the step, so weights, moments and the
-losses so far are the whole state.
+The data's order and any dropout are functions of the step, so no random state is stored.
 """
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Self
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -20,39 +20,49 @@ FORMAT_VERSION = "1"
 
 @dataclass(frozen=True)
 class Checkpoint:
+    trial: Trial
+    weights: dict[str, Tensor]
     optimizer_state: dict[str, Tensor]
     losses: Tensor  # one per step made
+    noise: Tensor  # per window of steps, a NoiseSample; NaN where none was taken
     seconds: float
 
-    def save(self, path: Path, trial: Trial) -> None:
+    def save(self, path: Path) -> None:
+        tensors = {"losses": self.losses, "noise": self.noise}
+        for prefix, part in (("weights", self.weights), ("optimizer", self.optimizer_state)):
+            tensors |= {f"{prefix}/{name}": tensor.contiguous() for name, tensor in part.items()}
         metadata = {
             "format_version": FORMAT_VERSION,
-            "trial": trial.model_dump_json(),
+            "trial": self.trial.model_dump_json(),
             "seconds": repr(self.seconds),
         }
         with drafting(path) as draft:
-            save_file({**self.optimizer_state, "losses": self.losses}, draft, metadata)
+            save_file(tensors, draft, metadata)
 
     @classmethod
-    def load(cls, path: Path, trial: Trial) -> "Checkpoint":
-        """Refuses a checkpoint that `trial` would not have reached by itself."""
+    def load(cls, path: Path) -> Self:
         try:
             with safe_open(path, framework="pt") as stored:
                 metadata, names = stored.metadata() or {}, stored.keys()
                 tensors = {name: stored.get_tensor(name) for name in names}
         except SafetensorError as error:
             raise InputError(
-                f"{path} is damaged ({error}). Delete it to train this run again."
+                f"{path} is damaged ({error}). Delete it to train its run again."
             ) from None
         if (version := metadata.get("format_version")) != FORMAT_VERSION:
             raise InputError(
-                f"{path} has format version {version}, and this rungwise reads {FORMAT_VERSION}."
+                f"{path} is not a rungwise checkpoint of format {FORMAT_VERSION}: its format "
+                f"version is {version}."
             )
-        losses = tensors.pop("losses")
-        maker = Trial.model_validate_json(metadata["trial"])
-        if maker.history_id(len(losses)) != trial.history_id(len(losses)):
-            raise InputError(
-                f"{path} belongs to a run with other settings "
-                f"({'; '.join(maker.differences(trial))}). Use another output folder."
-            )
-        return cls(tensors, losses, float(metadata["seconds"]))
+
+        def under(prefix: str) -> dict[str, Tensor]:
+            return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
+
+        return cls(
+            trial=Trial.model_validate_json(metadata["trial"]),
+            weights=under("weights/"),
+            optimizer_state=under("optimizer/"),
+            losses=tensors["losses"],
+            noise=tensors["noise"],
+            seconds=float(metadata["seconds"]),
+        )

@@ -1,85 +1,93 @@
 """A model with its optimizer: tokens in, one update out."""
 
-from collections.abc import Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from rungwise.core.parametrization import scaling_for
-from rungwise.core.trial import Trial, default_init_std
-from rungwise.proxy.kernels import Kernels
-from rungwise.proxy.loss import HeadLoss
-from rungwise.proxy.model import Decoder
-from rungwise.proxy.optimizer import FlatAdamW
+from rungwise.core.trial import Trial
+from rungwise.proxy.optimizer import FlatOptimizer
 
 MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
+_FEWEST_TO_HALVE = 4  # sequences: a micro-batch of one would be compiled anew
 
 
-class Learner:
-    """`sequences` are (count, seq_len + 1) ids: each position predicts the next."""
+class Learner(ABC):
+    """`sequences` are (count, seq_len + 1) ids: each position predicts the next.
+
+    `shares` are each target's share of the batch's loss, and 0 for padding.
+    """
+
+    model: nn.Module
+    optimizer: FlatOptimizer
 
     def __init__(
-        self,
-        trial: Trial,
-        device: torch.device,
-        kernels: Kernels,
-        *,
-        pad_id: int | None = None,
-        micro_batch_tokens: int | None = None,
+        self, trial: Trial, device: torch.device, pad_id: int | None, micro_batch_tokens: int | None
     ) -> None:
-        shape, recipe, rule = trial.shape, trial.recipe, trial.recipe.parametrization
-        scaling = scaling_for(rule, width=shape.width, depth=shape.depth, head_size=shape.head_size)
-        dtype = torch.bfloat16 if trial.precision == "bf16" else torch.float32
-        base_width = shape.width if rule.kind == "standard" else rule.base_width or shape.width
-        self.model = Decoder(shape, scaling, trial.seq_len)
-        self.model.initialize(recipe.init_std or default_init_std(base_width), trial.seed)
-        self.optimizer = FlatAdamW(self.model.to(device), recipe, dtype)
-        self._loss = HeadLoss(dtype, torch.tensor(recipe.z_loss, device=device), kernels.softmax)
-        self._device, self._kernels, self._pad_id = device, kernels, pad_id
+        self.trial, self.device = trial, device
+        self.dtype = torch.bfloat16 if trial.precision == "bf16" else torch.float32
+        self._pad_id = -1 if pad_id is None else pad_id
         micro_batch_tokens = micro_batch_tokens or MICRO_BATCH_TOKENS[device.type]
-        self._micro_batch_sequences = max(1, micro_batch_tokens // trial.seq_len)
-        self._seq_len = trial.seq_len
-        self._body = [
-            weight for name, weight in self.model.named_parameters() if name != "head"
-        ]  # the loss itself adds up the head's gradient
+        self.micro_batch_sequences = max(1, micro_batch_tokens // trial.seq_len)
 
-    def warm_up(self) -> None:
-        """Compile on a full micro-batch, so that the kernels never depend on who came first."""
-        shape = self._micro_batch_sequences, self._seq_len + 1
-        self.accumulate(torch.zeros(shape, dtype=torch.int64))
-        for gradient in self.optimizer.gradients.values():
-            gradient.zero_()
+    @abstractmethod
+    def add_gradient(self, sequences: Tensor, shares: Tensor) -> Tensor:
+        """Add one micro-batch's gradient to the optimizer's, and return its part of the loss."""
+
+    @abstractmethod
+    def loss(self, sequences: Tensor, shares: Tensor) -> Tensor: ...
+
+    def begin_step(self, step: int) -> None:  # noqa: B027 (most models need nothing)
+        """Set whatever randomness the step has."""
 
     def accumulate(self, sequences: Tensor) -> Tensor:
         """Add the gradient of the mean loss per counted token, and return that loss."""
-        gradients, head = self.optimizer.gradients, self.model.head
-        total = torch.zeros((), device=self._device)
-        for hidden, targets, weights in self._micro_batches(sequences):
-            loss, upstream = self._loss.with_gradient(
-                hidden, head, targets, weights, gradients[head]
-            )
-            own_gradients = torch.autograd.grad(hidden, self._body, upstream)
-            for weight, gradient in zip(self._body, own_gradients, strict=True):
-                gradients[weight].add_(gradient)
-            total += loss
-        return total
+        parts = self._split(sequences, self.micro_batch_sequences)
+        return torch.stack([self.add_gradient(*part) for part in parts]).sum()
 
-    def update(self, sequences: Tensor, lr_factor: float) -> Tensor:
-        loss = self.accumulate(sequences)
+    def accumulate_with_noise(self, sequences: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The same, and a `NoiseSample`'s four numbers if the batch can be split in two."""
+        size = self.micro_batch_sequences
+        if _FEWEST_TO_HALVE <= len(sequences) <= size:
+            size = (len(sequences) + 1) // 2
+        if len(sequences) <= size:
+            return self.accumulate(sequences), None
+        gradient, losses = self.optimizer.gradient, []
+        part_squares, share_squares = gradient.new_zeros(()), gradient.new_zeros(())
+        for part, shares in self._split(sequences, size):
+            before = gradient.clone()
+            losses.append(self.add_gradient(part, shares))
+            part_squares += before.sub_(gradient).dot(before)
+            share_squares += shares.sum().square()
+        # 1 / sum of squared shares is the number of parts, also where they are unequal.
+        batch_tokens = gradient.new_tensor(sequences[:, 1:].numel())
+        sample = batch_tokens, 1 / share_squares, part_squares, gradient.dot(gradient)
+        return torch.stack(losses).sum(), torch.stack(sample)
+
+    def apply(self, lr_factor: float) -> None:
         self.optimizer.step(lr_factor)
-        return loss
+        self.optimizer.refresh()
 
     def evaluate(self, sequences: Tensor) -> float:
-        # Autograd stays on: without it, the block would be compiled a second time.
-        return sum(
-            self._loss.value(hidden, self.model.head, targets, weights).item()
-            for hidden, targets, weights in self._micro_batches(sequences)
-        )
+        self.model.eval()
+        parts = self._split(sequences, self.micro_batch_sequences)
+        return sum(self.loss(*part).item() for part in parts)
 
-    def _micro_batches(self, sequences: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        sequences = sequences.to(self._device, non_blocking=True)
-        counted = sequences[:, 1:] != (-1 if self._pad_id is None else self._pad_id)
-        weights = counted / counted.sum().clamp(min=1)
-        size = self._micro_batch_sequences
-        for part, part_weights in zip(sequences.split(size), weights.split(size), strict=True):
-            yield self.model(part[:, :-1], self._kernels.block), part[:, 1:], part_weights
+    def weights(self) -> dict[str, Tensor]:
+        """In fp32, frozen ones included."""
+        named = self.model.named_parameters()
+        return {name: self.optimizer.masters.get(w, w).detach().float() for name, w in named}
+
+    def restore(self, weights: Mapping[str, Tensor], optimizer_state: Mapping[str, Tensor]) -> None:
+        for name, weight in self.model.named_parameters():
+            if weight in self.optimizer.masters:
+                self.optimizer.masters[weight].copy_(weights[name])
+        self.optimizer.refresh()
+        self.optimizer.restore(optimizer_state)
+
+    def _split(self, sequences: Tensor, size: int) -> list[tuple[Tensor, Tensor]]:
+        sequences = sequences.to(self.device, non_blocking=True)
+        counted = sequences[:, 1:] != self._pad_id
+        shares = counted / counted.sum().clamp(min=1)
+        return list(zip(sequences.split(size), shares.split(size), strict=True))

@@ -10,11 +10,15 @@ import torch
 
 from rungwise.core.divergence import WINDOW_STEPS, has_diverged
 from rungwise.core.errors import InputError
+from rungwise.core.shape import OwnShape
 from rungwise.core.trial import Outcome, Trial
 from rungwise.corpus.tokens import Corpus
+from rungwise.laws.noise import NoiseSample, noise_scale
 from rungwise.proxy.checkpoint import Checkpoint
+from rungwise.proxy.decoder_learner import DecoderLearner
 from rungwise.proxy.kernels import Kernels, compiled_kernels
 from rungwise.proxy.learner import Learner
+from rungwise.proxy.own_model import OwnLearner
 
 VALIDATION_SEQUENCES = 512
 CURVE_POINTS = 200
@@ -65,17 +69,11 @@ def train_trial(
 
 
 def _ready_learner(trial: Trial, corpus: Corpus, options: LoopOptions) -> Learner:
-    def build(kernels: Kernels) -> Learner:
-        return Learner(
-            trial,
-            options.device,
-            kernels,
-            pad_id=corpus.pad_id,
-            micro_batch_tokens=options.micro_batch_tokens,
-        )
-
+    batching = {"pad_id": corpus.pad_id, "micro_batch_tokens": options.micro_batch_tokens}
+    if isinstance(trial.shape, OwnShape):
+        return OwnLearner(trial, options.device, **batching)
     if options.compile and not _compile_failures:
-        learner = build(compiled_kernels())
+        learner = DecoderLearner(trial, options.device, compiled_kernels(), **batching)
         try:
             learner.warm_up()
             return learner
@@ -86,7 +84,7 @@ def _ready_learner(trial: Trial, corpus: Corpus, options: LoopOptions) -> Learne
                 "A C++ compiler such as g++ makes it possible."
             )
             options.on_notice(_compile_failures[0])
-    return build(Kernels())
+    return DecoderLearner(trial, options.device, Kernels(), **batching)
 
 
 class _Run:
@@ -94,13 +92,21 @@ class _Run:
         self.trial, self.corpus, self.options = trial, corpus, options
         self.learner = _ready_learner(trial, corpus, options)
         self.losses = torch.zeros(trial.recipe.steps, device=options.device)
+        windows = trial.recipe.steps // WINDOW_STEPS
+        self.noise = self.losses.new_full((windows, len(NoiseSample._fields)), torch.nan)
         self.step, self.seconds, self.diverged = 0, 0.0, False
 
     def restore(self, path: Path) -> None:
-        stored = Checkpoint.load(path, self.trial)
+        stored = Checkpoint.load(path)
         self.step, self.seconds = len(stored.losses), stored.seconds
-        self.learner.optimizer.restore(stored.optimizer_state, self.step)
+        if stored.trial.history_id(self.step) != self.trial.history_id(self.step):
+            raise InputError(
+                f"{path} belongs to a run with other settings "
+                f"({'; '.join(stored.trial.differences(self.trial))}). Use another output folder."
+            )
+        self.learner.restore(stored.weights, stored.optimizer_state)
         self.losses[: self.step] = stored.losses
+        self.noise[: len(stored.noise)] = stored.noise
         self._judge()
 
     def advance(self, end_step: int, checkpoint: Path, *, save_last: bool) -> None:
@@ -117,11 +123,18 @@ class _Run:
             self.options.on_progress(self.trial.recipe.tokens_before(self.step))
             is_last = self.step == end_step or self.diverged
             if (is_last and save_last) or now - saved_at > self.options.checkpoint_seconds:
-                state = self.learner.optimizer.state()
-                Checkpoint(state, self.losses[: self.step], self.seconds).save(
-                    checkpoint, self.trial
-                )
+                self._checkpoint().save(checkpoint)
                 saved_at = time.monotonic()
+
+    def _checkpoint(self) -> Checkpoint:
+        return Checkpoint(
+            trial=self.trial,
+            weights=self.learner.weights(),
+            optimizer_state=self.learner.optimizer.state(),
+            losses=self.losses[: self.step],
+            noise=self.noise[: self.step // WINDOW_STEPS],
+            seconds=self.seconds,
+        )
 
     def _update(self) -> None:
         recipe, seq_len = self.trial.recipe, self.trial.seq_len
@@ -131,8 +144,15 @@ class _Run:
             seq_len=seq_len,
             seed=self.trial.seed,
         )
-        lr_factor = recipe.lr_factor_at(self.step)
-        self.losses[self.step] = self.learner.update(torch.from_numpy(sequences), lr_factor)
+        batch = torch.from_numpy(sequences)
+        self.learner.begin_step(self.step)
+        if (self.step + 1) % WINDOW_STEPS:
+            self.losses[self.step] = self.learner.accumulate(batch)
+        else:
+            self.losses[self.step], sample = self.learner.accumulate_with_noise(batch)
+            if sample is not None:
+                self.noise[self.step // WINDOW_STEPS] = sample
+        self.learner.apply(recipe.lr_factor_at(self.step))
         self.step += 1
 
     def _judge(self) -> None:
@@ -151,6 +171,7 @@ class _Run:
         losses = self.losses[: self.step].cpu().double().numpy()
         parts = np.array_split(np.arange(self.step), min(self.step, CURVE_POINTS))
         curve = [(recipe.tokens_before(int(part[-1]) + 1), losses[part].mean()) for part in parts]
+        samples = [NoiseSample(*row) for row in self.noise[len(self.noise) // 2 :].tolist()]
         return Outcome(
             status="diverged" if loss is None else "finished",
             loss=loss,
@@ -158,5 +179,6 @@ class _Run:
             seconds=self.seconds,
             tokens_per_second=recipe.tokens_before(self.step) / self.seconds,
             curve=tuple((tokens, round(mean, 4)) for tokens, mean in curve if np.isfinite(mean)),
+            noise_scale_tokens=None if loss is None else noise_scale(samples),
             caveats=tuple(_compile_failures),
         )

@@ -42,15 +42,21 @@ class HeadLoss:
         return torch.cat([losses for _, losses, _ in chunks]).sum()
 
     def with_gradient(
-        self, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor, head_gradient: Tensor
+        self,
+        hidden: Tensor,
+        head: Tensor,
+        targets: Tensor,
+        weights: Tensor,
+        head_gradient: Tensor | None,
     ) -> tuple[Tensor, Tensor]:
-        """The loss and its gradient by `hidden`. The head's is added to `head_gradient`."""
+        """The loss and its gradient by `hidden`. The head's is added to `head_gradient`, if any."""
         head = head.detach().to(self.dtype)
         losses, hidden_gradients = [], []
         for rows, row_losses, gradient in self._chunks(hidden, head, targets, weights):
             losses.append(row_losses)
             hidden_gradients.append(gradient @ head)
-            head_gradient.add_(gradient.T @ rows)
+            if head_gradient is not None:
+                head_gradient.add_(gradient.T @ rows)
         return torch.cat(losses).sum(), torch.cat(hidden_gradients).view(hidden.shape).float()
 
     def _chunks(

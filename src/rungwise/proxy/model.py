@@ -8,7 +8,7 @@ from torch.nn import functional
 
 from rungwise.core.parametrization import Role, Scaling
 from rungwise.core.shape import Shape
-from rungwise.proxy.attention import causal_attention, rope_angles, rotate
+from rungwise.proxy.attention import causal_attention, causal_scores, rope_angles, rotate
 
 NORM_EPSILON = 1e-6
 
@@ -21,7 +21,9 @@ def rms_norm(x: Tensor, gain: Tensor) -> Tensor:
 class Block(nn.Module):
     """Matrices are stored (out, in). Q, K and V share one, as do the gate and the up projection."""
 
-    def __init__(self, shape: Shape, scaling: Scaling) -> None:
+    largest_logits: Tensor | None  # per head, since QK-clip last read them
+
+    def __init__(self, shape: Shape, scaling: Scaling, watch_logits: bool) -> None:
         super().__init__()
         self.head_counts = [shape.heads, shape.kv_heads, shape.kv_heads]
         self.attention_scale = scaling.attention_scale
@@ -34,6 +36,16 @@ class Block(nn.Module):
         self.mlp_gain = nn.Parameter(torch.ones(width))
         self.gate_up = nn.Parameter(torch.empty(2 * shape.mlp_width, width))
         self.mlp_out = nn.Parameter(torch.empty(width, shape.mlp_width))
+        watched = torch.zeros(shape.heads) if watch_logits else None
+        self.register_buffer("largest_logits", watched, persistent=False)
+
+    def row_splits(self) -> dict[Tensor, list[int]]:
+        """The parameters that stack several matrices, and each matrix's rows."""
+        head_size = len(self.qkv) // sum(self.head_counts)
+        return {
+            self.qkv: [count * head_size for count in self.head_counts],
+            self.gate_up: [len(self.gate_up) // 2] * 2,
+        }
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         dtype = self.qkv.dtype
@@ -45,6 +57,9 @@ class Block(nn.Module):
             gains = self.qk_gains[:, None].expand(-1, x.shape[1], -1)
             q, k = rms_norm(q, gains[0]), rms_norm(k, gains[1])
         q, k = rotate(q, cos, sin).to(dtype), rotate(k, cos, sin).to(dtype)
+        if self.largest_logits is not None:
+            scores = causal_scores(q.detach(), k.detach(), self.attention_scale)
+            self.largest_logits.copy_(self.largest_logits.maximum(scores.amax((0, 2, 3))))
         mixed = causal_attention(q, k, v, self.attention_scale).transpose(1, 2).flatten(2)
         x = x + functional.linear(mixed, self.attention_out) * self.branch_multiplier
         gate_up = functional.linear(rms_norm(x, self.mlp_gain).to(dtype), self.gate_up)
@@ -57,11 +72,11 @@ class Decoder(nn.Module):
     cos: Tensor
     sin: Tensor
 
-    def __init__(self, shape: Shape, scaling: Scaling, seq_len: int) -> None:
+    def __init__(self, shape: Shape, scaling: Scaling, seq_len: int, watch_logits: bool) -> None:
         super().__init__()
-        self.scaling = scaling
+        self.shape, self.scaling = shape, scaling
         self.embedding = nn.Parameter(torch.empty(shape.vocab, shape.width))
-        self.blocks = nn.ModuleList(Block(shape, scaling) for _ in range(shape.depth))
+        self.blocks = nn.ModuleList(Block(shape, scaling, watch_logits) for _ in range(shape.depth))
         self.final_gain = nn.Parameter(torch.ones(shape.width))
         tied = shape.tied_embeddings
         self.head = self.embedding if tied else nn.Parameter(torch.empty_like(self.embedding))

@@ -1,81 +1,98 @@
-"""AdamW over flat buffers: a handful of long passes per step, however many layers there are."""
+"""Any of the optimizers over flat buffers: a few long passes per step, however deep the model."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from rungwise.core.parametrization import Role
 from rungwise.core.recipe import Recipe
-from rungwise.proxy.model import Decoder, role_of
+from rungwise.nn.lion import Lion, Sgdw
+from rungwise.nn.muon import Muon
 
-_MOMENTS = ("exp_avg", "exp_avg_sq")
+Group = dict[str, Any]  # a torch parameter group
 
 
-class FlatAdamW:
-    """Takes over the model's weights.
+class FlatOptimizer:
+    """Takes over the parameters of `groups`.
 
-    Each role has one fp32 master buffer, of which the model's parameters are views. The hidden
-    matrices are views of a working copy in `dtype` instead, refreshed once per step.
+    Each group has one fp32 master buffer, of which its parameters become views. With a
+    `working_dtype`, they are views of a copy in that type instead, which `refresh` updates.
+    `row_splits` names the parameters that stack several matrices, which Muon takes one by one.
     """
 
-    def __init__(self, model: Decoder, recipe: Recipe, dtype: torch.dtype) -> None:
-        self._recipe = recipe
-        by_role: dict[Role, list[nn.Parameter]] = {}
-        for name, weight in model.named_parameters():
-            by_role.setdefault(role_of(name), []).append(weight)
-        self._masters = {
-            role: nn.utils.parameters_to_vector(weights).detach()
-            for role, weights in by_role.items()
-        }
-        self._working = self._masters["hidden"].to(dtype)
-        sizes = [len(master) for master in self._masters.values()]
-        self._gradient = model.embedding.new_zeros(sum(sizes))
-        self.gradients: dict[Tensor, Tensor] = {}  # parameter -> where its gradient adds up, fp32
-        groups = []
-        for (role, master), gradient in zip(
-            self._masters.items(), self._gradient.split(sizes), strict=True
-        ):
-            master.grad = gradient
-            self._adopt(by_role[role], self._working if role == "hidden" else master, gradient)
-            factors = model.scaling.groups[role]
-            groups.append(
-                {
-                    "params": [master],
-                    "peak_lr": recipe.lr * factors.lr,
-                    "weight_decay": recipe.weight_decay * factors.weight_decay,
-                    "eps": recipe.epsilon * factors.epsilon,
-                }
-            )
-        self._adamw = torch.optim.AdamW(groups, betas=(recipe.beta1, recipe.beta2), fused=True)
+    def __init__(
+        self,
+        groups: Sequence[Group],
+        recipe: Recipe,
+        dtype: torch.dtype,
+        row_splits: Mapping[Tensor, list[int]] | None = None,
+    ) -> None:
+        self.masters: dict[Tensor, Tensor] = {}  # parameter -> its fp32 values
+        self.gradients: dict[Tensor, Tensor] = {}  # parameter -> where its fp32 gradient adds up
+        self._clip_norm, self._row_splits = recipe.clip_norm, row_splits or {}
+        self._copies: list[tuple[Tensor, Tensor]] = []
+        sizes = [sum(weight.numel() for weight in group["params"]) for group in groups]
+        self.gradient = groups[0]["params"][0].new_zeros(sum(sizes))
+        flat = [self._adopt(*pair) for pair in zip(groups, self.gradient.split(sizes), strict=True)]
+        self._optimizer = _build(flat, recipe, dtype)
 
-    def _adopt(self, weights: list[nn.Parameter], values: Tensor, gradient: Tensor) -> None:
+    def _adopt(self, group: Group, gradient: Tensor) -> Group:
+        weights = group["params"]
+        master = nn.utils.parameters_to_vector(weights).detach()
+        working = master.to(group.get("working_dtype", master.dtype))
+        self._copies.append((working, master))
         sizes = [weight.numel() for weight in weights]
-        for weight, own_values, own_gradient in zip(
-            weights, values.split(sizes), gradient.split(sizes), strict=True
-        ):
-            weight.data = own_values.view(weight.shape)
-            self.gradients[weight] = own_gradient.view(weight.shape)
+        parts = (buffer.split(sizes) for buffer in (working, master, gradient))
+        for weight, *own in zip(weights, *parts, strict=True):
+            views = (part.view(weight.shape) for part in own)
+            weight.data, self.masters[weight], self.gradients[weight] = views
+        pairs = [(master, gradient)]
+        if group.get("use_muon"):
+            pairs = [pair for weight in weights for pair in self._matrices(weight)]
+        for values, own_gradient in pairs:
+            values.grad = own_gradient
+        return {**group, "params": [values for values, _ in pairs], "peak_lr": group["lr"]}
+
+    def _matrices(self, weight: Tensor) -> list[tuple[Tensor, Tensor]]:
+        rows = self._row_splits.get(weight, [len(weight)])
+        whole = self.masters[weight], self.gradients[weight]
+        return list(zip(*(tensor.split(rows) for tensor in whole), strict=True))
 
     def step(self, lr_factor: float) -> None:
-        """Clip, update, and clear the gradients."""
-        if self._recipe.clip_norm:
-            norm = self._gradient.dot(self._gradient).sqrt()
-            self._gradient.mul_((self._recipe.clip_norm / (norm + 1e-6)).clamp(max=1))
-        for group in self._adamw.param_groups:
+        """Clip, update the masters, and clear the gradients."""
+        if self._clip_norm:
+            norm = self.gradient.dot(self.gradient).sqrt()
+            self.gradient.mul_((self._clip_norm / (norm + 1e-6)).clamp(max=1))
+        for group in self._optimizer.param_groups:
             group["lr"] = group["peak_lr"] * lr_factor
-        self._adamw.step()
-        self._working.copy_(self._masters["hidden"])
-        self._gradient.zero_()
+        self._optimizer.step()
+        self.gradient.zero_()
+
+    def refresh(self) -> None:
+        for working, master in self._copies:
+            working.copy_(master)
 
     def state(self) -> dict[str, Tensor]:
-        tensors = {}
-        for role, master in self._masters.items():
-            tensors[f"{role}.weights"] = master
-            tensors |= {f"{role}.{name}": self._adamw.state[master][name] for name in _MOMENTS}
-        return tensors
+        slots = self._optimizer.state_dict()["state"]
+        return {f"{index}.{name}": slots[index][name] for index in slots for name in slots[index]}
 
-    def restore(self, tensors: dict[str, Tensor], step: int) -> None:
-        for role, master in self._masters.items():
-            master.copy_(tensors[f"{role}.weights"])
-            moments = {name: tensors[f"{role}.{name}"].to(master, copy=True) for name in _MOMENTS}
-            self._adamw.state[master] = {"step": master.new_tensor(step), **moments}
-        self._working.copy_(self._masters["hidden"])
+    def restore(self, tensors: Mapping[str, Tensor]) -> None:
+        slots: dict[int, dict[str, Tensor]] = {}
+        for key, tensor in tensors.items():
+            index, name = key.split(".")
+            slots.setdefault(int(index), {})[name] = tensor.clone()
+        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": slots})
+
+
+def _build(groups: list[Group], recipe: Recipe, dtype: torch.dtype) -> torch.optim.Optimizer:
+    betas = recipe.beta1, recipe.beta2
+    match recipe.optimizer:
+        case "adamw":
+            return torch.optim.AdamW(groups, betas=betas, fused=True)
+        case "muon":
+            return Muon(groups, betas=betas, muon_scaling=recipe.muon_scaling, dtype=dtype)
+        case "lion":
+            return Lion(groups, betas=betas)
+        case "sgd":
+            return Sgdw(groups, momentum=recipe.beta1)

@@ -47,11 +47,15 @@ def resolve_recipe(
     if plan:
         base = plan.settings.model_dump()
     else:
+        scaled = "completep" if "base_depth" in parametrization else "mup"
+        kind = scaled if "base_width" in parametrization else "standard"
         base = {
-            "lr": starting_lr(parametrization.get("base_width", width)),
+            "lr": starting_lr(
+                parametrization.get("base_width", width), own.get("optimizer", "adamw")
+            ),
             "batch_tokens": 16 * seq_len,
             "steps": 200,
-            "parametrization": {"kind": "mup"} if "base_width" in parametrization else {},
+            "parametrization": {"kind": kind},
             "schedule": {
                 "kind": "wsd",
                 "warmup_steps": 200 * WARMUP_SHARE,

@@ -7,13 +7,14 @@ import numpy as np
 from rungwise.core.counts import format_count
 from rungwise.core.estimates import Estimate, Estimates
 from rungwise.core.plan import Plan
+from rungwise.core.recipe import OPTIMIZER_NAMES
 from rungwise.fit.recommend import Prediction
 from rungwise.fit.result import Fit
 from rungwise.report.page import Block, Highlight, Highlights, Table
 from rungwise.report.plan_tables import describe_schedule, groups_table
 from rungwise.report.scene import PARAMS_WORDS, QUANTITIES, Scene
 from rungwise.report.style import plain_number
-from rungwise.report.training import TARGET, Spend
+from rungwise.report.training import TARGET, NoiseScale, Spend
 
 MOST_TARGETS = 30
 LAW_NAMES = {
@@ -167,6 +168,31 @@ def _critical_batch(fit: Fit) -> list[Block]:
     return [f"{text}. There, a run takes twice the least tokens and twice the fewest steps."]
 
 
+def noise_scales(fit: Fit, measured: Sequence[NoiseScale]) -> list[Block]:
+    def cell(estimate: Estimate | None) -> str:
+        if estimate is None:
+            return "not given"
+        return f"{format_count(estimate.value)} ({interval('batch_tokens', estimate)})"
+
+    critical = fit.critical_batch
+    rows = [
+        [
+            run.label,
+            format_count(run.tokens),
+            cell(run.batch_tokens),
+            cell(critical.predict(run.tokens) if critical else None),
+        ]
+        for run in measured
+    ]
+    caption = (
+        "Two measures, in tokens, of the batch past which more parallelism is wasted. The noise "
+        "scale comes from the gradients in the second half of each rung's best run, and ignores "
+        "the optimizer, so expect them to agree only in their order of magnitude."
+    )
+    header = ["", "Tokens", "Gradient noise scale", "Critical batch, from the runs"]
+    return [Table(header, rows, caption, (1, 2, 3))] if rows else []
+
+
 def _exponent(estimate: Estimate) -> str:
     return f"{estimate.value:.2f} ({estimate.low:.2f} to {estimate.high:.2f})"
 
@@ -234,9 +260,14 @@ def settings_tables(plan: Plan) -> list[Block]:
         f"{settings.steps:,} steps of {sequences:,} sequences of {plan.target.seq_len:,} tokens"
     )
     optimizer = (
-        f"AdamW, weight decay {settings.weight_decay:.3g}, betas {settings.beta1:g} and "
+        f"{OPTIMIZER_NAMES[settings.optimizer]}, weight decay {settings.weight_decay:.3g}, "
+        f"betas {settings.beta1:g} and "
         f"{settings.beta2:g}, epsilon {settings.epsilon:g}, clipping at {settings.clip_norm:g}"
     )
+    if settings.optimizer == "muon":
+        optimizer += f", {settings.muon_scaling} scaling"
+    if settings.qk_clip:
+        optimizer += f", QK-clip at {settings.qk_clip:g}"
     base = f", base width {rule.base_width}" if rule.base_width else ""
     base += f", initial standard deviation {settings.init_std:.3g}" if settings.init_std else ""
     rows += [

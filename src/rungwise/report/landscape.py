@@ -1,6 +1,7 @@
 """Figures of the runs as measured: loss against one setting, and over rate and batch."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from matplotlib import colormaps
@@ -31,7 +32,14 @@ POOLED_RANGES = 9
 MOST_FAINT_RUNS = 40
 MOST_NUMBERED_TILES = 8  # along each side of a map
 PERCENT_STEPS = (0, 0.25, 0.5, 1, 2, 4, 8)
-_DIVERGED = {"marker": "x", "ls": "", "ms": 5, "mew": 1.4, "color": style.RED, "label": "diverged"}
+_DIVERGED: dict[str, Any] = {
+    "marker": "x",
+    "ls": "",
+    "ms": 5,
+    "mew": 1.4,
+    "color": style.RED,
+    "label": "diverged",
+}
 
 
 def cells_varying(scene: Scene, *settings: str) -> list[list[int]]:
@@ -45,7 +53,7 @@ def cells_varying(scene: Scene, *settings: str) -> list[list[int]]:
         for cell in spread(np.flatnonzero(cells.spread()[:, axes[0]] > SAME_SETTING), 100):
             varies[cell] = len(np.unique(_decay_slice(scene.cell_runs(cell)).weight_decay)) > 1
     else:
-        varies = (cells.spread(with_diverged=True)[:, axes] > SAME_SETTING).all(axis=1)
+        varies = np.all(cells.spread(with_diverged=True)[:, axes] > SAME_SETTING, axis=1)
     numbers = np.intersect1d(np.flatnonzero(varies), cells.cell[cells.finished])
     size = cells.scales[numbers, 0].round(6)
     return [

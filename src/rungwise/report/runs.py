@@ -15,7 +15,7 @@ from rungwise.report.curves import curves_figure
 from rungwise.report.page import Block, Bullets, Figures, Highlight, Highlights, Section, write_page
 from rungwise.report.scene import MOST_SIZES, PARAMS_WORDS, QUANTITIES, Scene, Target, spread
 from rungwise.report.style import HALF, THIRD, panel_size
-from rungwise.report.training import TARGET, Curve, Spend
+from rungwise.report.training import TARGET, Curve, NoiseScale, Spend
 
 MOST_CAVEATS = 40
 
@@ -64,6 +64,7 @@ def write_sweep_report(
     spend: Sequence[Spend],
     curves: Sequence[Curve],
     verified: float | None,
+    noise_scales: Sequence[NoiseScale] = (),
 ) -> None:
     """`verified` is the target's measured loss; a diverged target shows in `spend`."""
     scene, target = sweep_scene(fit, table, plan, verified), plan.target
@@ -79,6 +80,7 @@ def write_sweep_report(
         _profiles(scene),
         _maps(scene),
         Section("Extrapolation", _trends(scene, QUANTITIES) + findings.laws(fit)),
+        Section("Noise scale and critical batch", findings.noise_scales(fit, noise_scales)),
         Section("Held-out tests", findings.backtests(fit)),
         Section("Training curves", _figures([curves_figure(drawn)] if drawn else [], caption)),
         Section("Compute spent", findings.compute_spent(spend, plan)),

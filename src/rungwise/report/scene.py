@@ -99,7 +99,8 @@ class Scene:
         """One size has one colour in every figure."""
         palette = np.array(shades(min(len(self.sizes), 24)))
         places = np.linspace(0, len(palette) - 1, len(self.sizes))
-        return palette[np.interp(np.log(params), np.log(self.sizes), places).round().astype(int)]
+        picked = np.interp(np.log(params), np.log(self.sizes), places).round().astype(int)
+        return np.asarray(palette[picked])
 
 
 def spread(items: Sequence[Any] | NDArray[Any], most: int) -> list[Any]:

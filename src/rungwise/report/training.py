@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from rungwise.core.estimates import Estimate
+
 TARGET = "target"  # the label of the run that checks the recipe
 
 
@@ -29,3 +31,12 @@ class Curve:
     label: str
     tokens: Sequence[float]
     loss: Sequence[float]
+
+
+@dataclass(frozen=True)
+class NoiseScale:
+    """The gradient noise scale of a run of `tokens`."""
+
+    label: str
+    tokens: float
+    batch_tokens: Estimate

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from numpy.typing import NDArray
 
 from rungwise.core.counts import format_count
 from rungwise.core.estimates import Estimate
@@ -163,7 +164,7 @@ def _frame_losses(axes: Axes, scene: Scene, losses: Floats) -> None:
         axes.set_title(f"{cut} more above", loc="right", size=8, weight="normal", color=style.MUTED)
 
 
-def _draw_points(axes: Axes, x: Floats, y: Floats, colours: Sequence[str]) -> None:
+def _draw_points(axes: Axes, x: Floats, y: Floats, colours: NDArray[np.str_]) -> None:
     for colour in np.unique(colours):
         own = np.equal(colours, colour)
         axes.plot(x[own], y[own], "o", ms=5 if len(x) < 60 else 3.2, mew=0, color=colour, zorder=3)
@@ -210,7 +211,7 @@ def frontier_figures(scene: Scene) -> list[Figure]:
         for size in spread(np.unique(runs.params), 3):
             colour = scene.size_colours([size])[0]
             axes.plot([], [], "o", mew=0, color=colour, label=scene.size_name(size))
-        best = _columns([split and getattr(split, name) for split in splits])
+        best = _columns([getattr(split, name, None) for split in splits])
         _draw_estimates(axes, budgets, best, "compute-optimal")
         log_axis(axes, "x", "training FLOPs (6ND)")
         if target and target.recipe.loss:

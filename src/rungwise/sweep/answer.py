@@ -4,17 +4,17 @@ import csv
 import io
 from pathlib import Path
 
-from rungwise.core.errors import InputError
-from rungwise.core.estimates import Estimates
+from rungwise.core.estimates import Estimate, Estimates
 from rungwise.core.files import write_whole
 from rungwise.core.plan import Plan
+from rungwise.core.recipe import OPTIMIZER_NAMES
 from rungwise.core.records import Record
-from rungwise.core.shape import Scale
+from rungwise.core.shape import Dimensions, OwnShape, Scale
 from rungwise.core.trial import Outcome, Trial
 from rungwise.fit.result import Fit, fit_runs
 from rungwise.report.runs import write_sweep_report
-from rungwise.report.training import Curve, Spend
-from rungwise.sweep.ladder import MIN_STEPS
+from rungwise.report.training import TARGET, Curve, NoiseScale, Spend
+from rungwise.sweep.ladder import MIN_STEPS, Ladder
 from rungwise.sweep.search import Search
 from rungwise.sweep.store import Store
 from rungwise.sweep.trunks import Finished, Trunk, run_rows, table_of
@@ -57,18 +57,16 @@ def write_result(store: Store, search: Search, plan: Plan, fit: Fit, target: Tri
     widths = search.lattice.ladder.widths
     by_width = {w: [done for done in search.history if done.trunk.width == w] for w in widths}
     spend = [_spend(f"width {w}", by_width[w], search.reason_to_stop(w)) for w in widths]
-    curves = [
-        curve
+    shown = {
+        f"width {width}": max(best, key=lambda done: done.trunk.trials[-1].recipe.steps)
         for width in widths
-        for done in by_width[width]
-        if done.trunk.point == search.best(width)
-        for curve in _curves(f"width {width}", done)
-    ]
+        if (best := [done for done in by_width[width] if done.trunk.point == search.best(width)])
+    }
     verified = None
     if store.is_finished(target):
         done = store.finished(Trunk(trials=(target,)))
-        spend.append(_spend("target", [done], "trained after the prediction was stored"))
-        curves += _curves("target", done)
+        spend.append(_spend(TARGET, [done], "trained after the prediction was stored"))
+        shown[TARGET] = done
         verified = _verified(plan, done.outcomes[0])
     rows, report = run_rows(search.history), store.directory / "report.html"
     write_sweep_report(
@@ -77,7 +75,12 @@ def write_result(store: Store, search: Search, plan: Plan, fit: Fit, target: Tri
         table_of(rows),
         plan,
         spend=spend,
-        curves=curves,
+        curves=[curve for label, done in shown.items() for curve in _curves(label, done)],
+        noise_scales=[
+            NoiseScale(label, done.trunk.trials[-1].recipe.tokens, scale)
+            for label, done in shown.items()
+            if (scale := done.outcomes[-1].noise_scale_tokens)
+        ],
         verified=verified.loss if verified else None,
     )
     return SweepResult(
@@ -91,71 +94,85 @@ def write_result(store: Store, search: Search, plan: Plan, fit: Fit, target: Tri
 
 
 def _plan(fit: Fit, search: Search) -> Plan:
-    ladder = search.lattice.ladder
+    """What the fit cannot support is copied from the widest rung's best run, with no interval."""
+    ladder, copied = search.lattice.ladder, search.best_recipe()
     shape, seq_len = ladder.target_shape, ladder.study.model.seq_len
     size, tokens = shape.params_non_embedding, ladder.study.target.tokens
-    free = fit.predict(size, tokens)
-    sequences = round(free.batch_tokens.value / seq_len) if free.batch_tokens else 0
+    batch = fit.predict(size, tokens).batch_tokens
+    sequences = round((batch.value if batch else copied.batch_tokens) / seq_len)
     batch_tokens = seq_len * max(1, min(sequences, tokens // seq_len // MIN_STEPS))
-    rounded = fit.predict(size, tokens, batch_tokens=batch_tokens)
-    if free.batch_tokens is None or rounded.lr is None:
-        raise InputError(
-            f"The ladder's runs, kept in runs.csv, support no recipe. {' '.join(free.caveats)}"
-        )
-    decay = (
-        rounded.weight_decay.value
-        if rounded.weight_decay
-        else search.best_decay(rounded.lr.value, tokens // batch_tokens)
+    fitted = fit.predict(size, tokens, batch_tokens=batch_tokens)
+    lr = fitted.lr.value if fitted.lr else copied.lr
+    same_timescale = (
+        copied.weight_decay * copied.lr * copied.steps / (lr * (tokens // batch_tokens))
     )
     settings = ladder.recipe(
-        lr=rounded.lr.value,
+        lr=lr,
         batch_tokens=batch_tokens,
-        weight_decay=decay,
+        weight_decay=fitted.weight_decay.value if fitted.weight_decay else same_timescale,
         tokens=tokens,
         warmup_of=tokens,
     )
-    interval = free.batch_tokens
+    if batch:
+        low, high = min(batch.low, batch_tokens), max(batch.high, batch_tokens)
+        batch = Estimate(value=batch_tokens, low=low, high=high)
+    is_deeper = shape.depth != ladder.shapes[0].depth
+    recipe = Estimates(
+        lr=fitted.lr,
+        batch_tokens=batch,
+        weight_decay=fitted.weight_decay,
+        loss=None if is_deeper else fitted.loss,
+    )
     return Plan(
         target=Scale.of(shape, tokens=settings.tokens, seq_len=seq_len),
-        recipe=Estimates(
-            lr=rounded.lr,
-            batch_tokens=interval.replace(
-                value=batch_tokens,
-                low=min(interval.low, batch_tokens),
-                high=max(interval.high, batch_tokens),
-            ),
-            weight_decay=rounded.weight_decay,
-            loss=rounded.loss,
-        ),
+        dimensions=Dimensions(width=shape.width, depth=shape.depth, head_size=shape.head_size),
+        recipe=recipe,
         settings=settings,
-        sources=_sources(search),
-        caveats=tuple(dict.fromkeys([*rounded.caveats, *_caveats(search)])),
+        sources=_sources(ladder),
+        caveats=tuple(dict.fromkeys([*fitted.caveats, *_caveats(search, recipe)])),
     )
 
 
-def _sources(search: Search) -> dict[str, str]:
-    ladder = search.lattice.ladder
-    base_width, width = ladder.widths[0], ladder.study.target.width
+def _sources(ladder: Ladder) -> dict[str, str]:
+    training, rule = ladder.study.training, ladder.parametrization
     origin = f"fitted to the ladder at widths {', '.join(map(str, ladder.widths))}"
-    rate, decay = "AdamW peak rate", "PyTorch's AdamW convention"
-    if ladder.study.training.parametrization == "mup":
-        rate += f" at muP base width {base_width}; hidden matrices take x{base_width / width:.3g}"
-        decay += f"; hidden matrices take x{width / base_width:.3g}, norm gains none"
+    rate, decay = "peak rate", "weights shrink by rate x decay per step"
+    if rule.base_width:
+        any_recipe = ladder.recipe(lr=1, batch_tokens=1, weight_decay=1, tokens=100, warmup_of=0)
+        hidden = any_recipe.scaling(ladder.target_shape).groups["hidden"]
+        rate += f" at muP base width {rule.base_width}; hidden matrices take x{hidden.lr:.3g}"
+        decay += f"; hidden matrices take x{hidden.weight_decay:.3g}, norm gains none"
     return {
-        "lr": f"{rate}; {origin}",
+        "lr": f"{OPTIMIZER_NAMES[training.optimizer]} {rate}; {origin}",
         "batch_tokens": f"tokens per optimizer step, in whole sequences; {origin}",
         "weight_decay": f"{decay}; {origin}",
         "loss": f"validation loss in nats per token, for this data and tokenizer; {origin}",
     }
 
 
-def _caveats(search: Search) -> list[str]:
+def _caveats(search: Search, recipe: Estimates) -> list[str]:
     ladder = search.lattice.ladder
     caveats = [
         f"Width {width} stopped early: {search.reason_to_stop(width)}."
         for width in ladder.widths
         if not search.is_settled(width)
     ]
+    caveats += [
+        f"The ladder supports no estimate of {name}: the settings copy the widest rung's best run."
+        for name, estimate in recipe
+        if estimate is None and name != "loss"
+    ]
+    if (depth := ladder.shapes[0].depth) != ladder.target_shape.depth:
+        caveats.append(
+            f"The rungs have depth {depth}. CompleteP carries their settings to the target's "
+            "depth, which the intervals do not cover, and they cannot predict its loss. Sweep "
+            "at the target's depth for both."
+        )
+    if isinstance(ladder.target_shape, OwnShape) and ladder.parametrization.base_width:
+        caveats.append(
+            "The recipe is for the model's own initialization at the base width: apply it with "
+            "rungwise.parametrize(model, base=the narrowest rung's model)."
+        )
     if noise := search.seed_noise():
         caveats.append(
             f"Another seed moves the loss by about {noise:.2%} (one standard deviation, at width "

@@ -1,7 +1,8 @@
 """The rungs in width and tokens that a budget buys, and the trials on them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import cache
 from itertools import count
 from typing import Literal
 
@@ -11,30 +12,45 @@ from rungwise.core.parametrization import Parametrization
 from rungwise.core.recipe import Recipe
 from rungwise.core.records import Record
 from rungwise.core.schedules import Schedule
-from rungwise.core.shape import Shape
+from rungwise.core.shape import OwnShape, Shape
 from rungwise.core.trial import default_init_std
 from rungwise.sweep.study import Study
 
 # The narrowest rung starts from a guess and measures the seed noise; the others start from it.
 EXPECTED_TRUNKS_FIRST_RUNG, EXPECTED_TRUNKS = 18, 10
 MIN_STEPS = 16  # of the shortest run at the largest batch
-_MIN_SEQUENCES = 16 * MIN_STEPS  # of the shortest run: leaves room to search the batch
+_MIN_SEQUENCES = 8 * MIN_STEPS  # of the shortest run: leaves room to search the batch
 _MIN_WIDTH = 32
+
+AnyShape = Shape | OwnShape
+ShapeOf = Callable[[int, int], AnyShape]  # from width and depth
 
 
 class Ladder(Record):
     study: Study
-    vocab: int
-    widths: tuple[int, ...]  # rising
+    shapes: tuple[AnyShape, ...]  # of the rungs, narrowest first
+    target_shape: AnyShape
     lengths_tokens: tuple[int, ...]  # each twice the last
 
     @property
-    def target_shape(self) -> Shape:
-        return self.shape(self.study.target.width)
+    def widths(self) -> tuple[int, ...]:
+        return tuple(shape.width for shape in self.shapes)
 
     @property
     def target_flops(self) -> int:
-        return self.study.target.tokens * self.flops_per_token(self.study.target.width)
+        return self.study.target.tokens * self.target_shape.flops_per_token(
+            self.study.model.seq_len
+        )
+
+    @property
+    def parametrization(self) -> Parametrization:
+        """The narrowest rung is the base. A checkpoint's one size needs no transfer."""
+        base = self.shapes[0]
+        if self.study.start or self.study.training.parametrization == "standard":
+            return Parametrization()
+        if base.depth == self.target_shape.depth:
+            return Parametrization(kind="mup", base_width=base.width)
+        return Parametrization(kind="completep", base_width=base.width, base_depth=base.depth)
 
     @property
     def budget_flops(self) -> float:
@@ -52,13 +68,10 @@ class Ladder(Record):
     @property
     def prior(self) -> Literal["mup", "none"]:
         """Published levels are for other data and larger models, so a ladder stands alone."""
-        return "mup" if self.study.training.parametrization == "mup" else "none"
+        return "none" if self.parametrization.kind == "standard" else "mup"
 
-    def shape(self, width: int) -> Shape:
-        return self.study.model.shape(width, self.vocab)
-
-    def flops_per_token(self, width: int) -> int:
-        return self.shape(width).flops_per_token(self.study.model.seq_len)
+    def shape(self, width: int) -> AnyShape:
+        return self.shapes[self.widths.index(width)]
 
     def expected_trunks(self, width: int) -> int:
         return EXPECTED_TRUNKS_FIRST_RUNG if width == self.widths[0] else EXPECTED_TRUNKS
@@ -67,38 +80,36 @@ class Ladder(Record):
         """The longest run, and the decays of the shorter ones."""
         *shorter, longest = self.lengths_tokens
         tokens = longest + self.study.training.decay_share * sum(shorter)
-        return tokens * self.flops_per_token(width)
+        return tokens * self.shape(width).flops_per_token(self.study.model.seq_len)
 
     def recipe(
         self, *, lr: float, batch_tokens: int, weight_decay: float, tokens: int, warmup_of: int
     ) -> Recipe:
         """The warm-up is a share of `warmup_of` tokens, so that shorter runs can share it."""
-        training, base_width = self.study.training, self.widths[0]
+        training, rule, target = self.study.training, self.parametrization, self.target_shape
         steps = tokens // batch_tokens
         decay_steps = max(1, round(training.decay_share * steps))
-        is_mup = training.parametrization == "mup"
+        init_std = default_init_std(rule.base_width or target.width)
         return Recipe(
-            parametrization=Parametrization(
-                kind=training.parametrization, base_width=base_width if is_mup else None
-            ),
+            parametrization=rule,
             lr=lr,
             batch_tokens=batch_tokens,
             steps=steps,
             weight_decay=weight_decay,
-            init_std=default_init_std(base_width if is_mup else self.study.target.width),
+            init_std=target.init_std if isinstance(target, OwnShape) else init_std,
             schedule=Schedule(
                 warmup_steps=int(training.warmup_share * warmup_of / batch_tokens),
                 decay_steps=decay_steps,
             ),
-            **training.model_dump(include={"beta1", "beta2", "clip_norm", "z_loss"}),
+            **training.model_dump(include=Recipe.model_fields.keys() - {"parametrization"}),
         )
 
 
-def lay_out(study: Study, vocab: int) -> Ladder:
+def lay_out(study: Study, shape_of: ShapeOf) -> Ladder:
     """The largest ladder whose search is expected to fit in the budget."""
     _require_room_for_warmup(study)
     cheapest = None
-    for ladder in _shrinking_ladders(study, vocab):
+    for ladder in _shrinking_ladders(study, cache(shape_of)):
         if ladder.expected_flops <= ladder.budget_flops:
             return ladder
         cheapest = ladder
@@ -127,7 +138,7 @@ def _require_room_for_warmup(study: Study) -> None:
         )
 
 
-def _shrinking_ladders(study: Study, vocab: int) -> Iterator[Ladder]:
+def _shrinking_ladders(study: Study, shape_of: ShapeOf) -> Iterator[Ladder]:
     """From half the target's width and tokens downwards, at its tokens per parameter."""
     chosen, seq_len = study.ladder, study.model.seq_len
     for shrink in (2 ** (-notch / 16) for notch in count()):
@@ -137,10 +148,12 @@ def _shrinking_ladders(study: Study, vocab: int) -> Iterator[Ladder]:
             return
         # Every batch of the search then divides every length.
         shortest -= shortest % _largest_batch(shortest, seq_len)
+        widths = [study.target.width] if study.start else chosen.widths or _widths(study, shrink)
+        depth = chosen.depth or study.model.depth
         yield Ladder(
             study=study,
-            vocab=vocab,
-            widths=tuple(sorted(set(chosen.widths or _widths(study, shrink)))),
+            shapes=tuple(shape_of(width, depth) for width in sorted(set(widths))),
+            target_shape=shape_of(study.target.width, study.model.depth),
             lengths_tokens=tuple(shortest << doubling for doubling in range(chosen.lengths)),
         )
 

@@ -1,18 +1,20 @@
 """The coordinator: train round after round, store the plan, then verify it."""
 
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
 
 from rungwise.core.counts import format_count
-from rungwise.core.errors import require_train_extra
+from rungwise.core.errors import InputError, require_train_extra
 from rungwise.core.files import sole_writer
+from rungwise.core.shape import OwnShape
 from rungwise.core.trial import Trial
 from rungwise.corpus.prepare import prepare_corpus
 from rungwise.corpus.tokens import Corpus
 from rungwise.sweep.answer import SweepResult, write_plan, write_result
-from rungwise.sweep.ladder import Ladder, lay_out
+from rungwise.sweep.ladder import AnyShape, Ladder, lay_out
 from rungwise.sweep.search import Search
 from rungwise.sweep.store import Store
 from rungwise.sweep.study import Study, read_study, write_example_study
@@ -35,8 +37,8 @@ _SILENT = Listener()
 def price_sweep(study: Study | str | Path, out: str | Path) -> Ladder:
     """The ladder that `run_sweep` would train. Only the data is prepared, and kept for it."""
     store = Store(Path(out))
-    with sole_writer(store.directory):
-        return _prepare(study, store)[1]
+    with sole_writer(store.directory), Workers() as pool:
+        return _prepare(study, store, pool)[1]
 
 
 def run_sweep(
@@ -56,8 +58,9 @@ def run_sweep(
     study = study if isinstance(study, Study) else read_study(study)
     store = Store(Path(out))
     with sole_writer(store.directory), Workers(count=workers, compile=compile) as pool:
+        pool.start()
         listener.on_message("Preparing the data.")
-        corpus, ladder, lattice = _prepare(study, store)
+        corpus, ladder, lattice = _prepare(study, store, pool)
         listener.on_ladder(ladder)
         if verify:
             corpus.require(study.target.tokens, study.model.seq_len)
@@ -68,7 +71,7 @@ def run_sweep(
         trainer = TrunkTrainer(store, corpus, pool, listener)
         search = _search(lattice, trainer)
         plan, fit = write_plan(store, search)
-        target = lattice.trial(study.target.width, plan.settings)
+        target = lattice.trial(ladder.target_shape, plan.settings)
         if verify and not store.is_finished(target):
             listener.on_message(
                 f"The prediction is stored in {store.plan_path}. Training the target."
@@ -120,13 +123,39 @@ class TrunkTrainer:
         self.pool.run(jobs, self.listener.on_progress, announce)
 
 
-def _prepare(study: Study | str | Path, store: Store) -> tuple[Corpus, Ladder, Lattice | None]:
+def _prepare(
+    study: Study | str | Path, store: Store, pool: Workers
+) -> tuple[Corpus, Ladder, Lattice | None]:
     study = study if isinstance(study, Study) else read_study(study)
-    corpus = prepare_corpus(study.data, store.tokens)
-    lattice = store.stored_lattice(study, corpus.digest)
-    ladder = lattice.ladder if lattice else lay_out(study, corpus.vocab)
-    corpus.require(ladder.lengths_tokens[-1], study.model.seq_len)
+    corpus, model = prepare_corpus(study.data, store.tokens), study.model
+    if study.start:
+        if corpus.bytes_per_token and not study.data.tokenizer:
+            raise InputError(
+                "A checkpoint knows only the tokenizer that it was trained with. Set "
+                "data.tokenizer to that one."
+            )
+        study = study.replace(start=study.start.replace(digest=_digest(study.start.checkpoint)))
+
+    def shape_of(width: int, depth: int) -> AnyShape:
+        if model.source is None:
+            return model.built_in(width, depth, corpus.vocab)
+        require_train_extra("torch", "safetensors")
+        sizes = width, depth, model.head_size, corpus.vocab, model.seq_len
+        described: OwnShape = pool.call("rungwise.proxy.own_model:describe", model.source, *sizes)
+        return described
+
+    lattice = store.stored_lattice(study, shape_of(study.target.width, model.depth), corpus.digest)
+    ladder = lattice.ladder if lattice else lay_out(study, shape_of)
+    corpus.require(ladder.lengths_tokens[-1], model.seq_len)
     return corpus, ladder, lattice
+
+
+def _digest(checkpoint: str) -> str:
+    path, digest = Path(checkpoint), hashlib.sha256()
+    for file in sorted(path.glob("*.safetensors")) if path.is_dir() else [path]:
+        with file.open("rb") as weights:
+            digest.update(hashlib.file_digest(weights, "sha256").digest())
+    return digest.hexdigest()[:16]
 
 
 def _search(lattice: Lattice, trainer: TrunkTrainer) -> Search:

@@ -15,11 +15,12 @@ from typing import Any
 
 import numpy as np
 
-from rungwise.core.recipe import weight_decay_for
+from rungwise.core.errors import InputError
+from rungwise.core.recipe import Recipe
 from rungwise.core.runs import RunTable
 from rungwise.core.trial import starting_lr
-from rungwise.fit.edges import missing_neighbours
 from rungwise.fit.design import choose_runs
+from rungwise.fit.edges import missing_neighbours
 from rungwise.sweep.trunks import (
     Finished,
     Lattice,
@@ -91,10 +92,12 @@ class Search:
         is_open = any(_open_edges(losses, best, axes) for axes in (_RATE_AND_BATCH, _DECAY))
         return _WITHIN_NOISE if is_open else _BRACKETED
 
-    def best_decay(self, lr: float, steps: int) -> float:
-        """The decay that keeps the widest rung's best timescale."""
-        best = [point for width in self.lattice.ladder.widths if (point := self.best(width))][-1]
-        return weight_decay_for(timescale=2.0**-best.decay_log2, lr=lr, steps=steps)
+    def best_recipe(self) -> Recipe:
+        """That of the best long run of the widest rung that has one."""
+        for width in reversed(self.lattice.ladder.widths):
+            if best := self.best(width):
+                return self.lattice.trunk(width, best, self._lengths).trials[-1].recipe
+        raise InputError("Every long run diverged, at every rate tried. Check the data and model.")
 
     @property
     def _lengths(self) -> tuple[int, ...]:
@@ -151,7 +154,9 @@ class Search:
         ladder = self.lattice.ladder
         batch_tokens = min(self._lengths[-1] ** 0.5, ladder.max_batch_tokens)
         return Point(
-            lr_log2=round(math.log2(starting_lr(ladder.widths[0]))),
+            lr_log2=round(
+                math.log2(starting_lr(ladder.widths[0], ladder.study.training.optimizer))
+            ),
             sequences_log2=max(0, round(math.log2(batch_tokens / ladder.study.model.seq_len))),
             decay_log2=1,
         )
@@ -164,14 +169,10 @@ class Search:
         def lacks(centre: Point) -> list[Point]:
             """An edge stays shut if the last step towards it gained no more than the noise."""
             edges = _open_edges(losses, centre, settings)
-            inner = (
-                Point(**{key: 2 * own - getattr(edge, key) for key, own in centre})
-                for edge in edges
-            )
             return [
                 edge
-                for edge, point in zip(edges, inner, strict=True)
-                if losses.get(point, math.inf) > losses[centre] * margin
+                for edge in edges
+                if losses.get(_mirrored(edge, centre), math.inf) > losses[centre] * margin
             ]
 
         lacking = [lacks(point) for point in ranked if losses[point] <= losses[ranked[0]] * margin]
@@ -233,6 +234,10 @@ class Search:
 def _moved(point: Point, setting: str, steps: int) -> Point:
     coordinate, doublings = _AXES[setting]
     return point.replace(**{coordinate: getattr(point, coordinate) + steps * doublings})
+
+
+def _mirrored(point: Point, centre: Point) -> Point:
+    return Point(**{key: 2 * own - getattr(point, key) for key, own in centre})
 
 
 def _open_edges(points: Losses, centre: Point, settings: Sequence[str]) -> list[Point]:

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from rungwise.core.errors import InputError
 from rungwise.core.trial import Outcome, Trial, TrunkFiles
+from rungwise.sweep.ladder import AnyShape
 from rungwise.sweep.study import Study
 from rungwise.sweep.trunks import Finished, Lattice, Round, Trunk
 
@@ -25,7 +26,7 @@ class Store:
     def plan_path(self) -> Path:
         return self.directory / "plan.json"
 
-    def stored_lattice(self, study: Study, data_digest: str) -> Lattice | None:
+    def stored_lattice(self, study: Study, target: AnyShape, data_digest: str) -> Lattice | None:
         """What an earlier command began here, if it was the same study."""
         if not self.lattice_path.exists():
             return None
@@ -33,6 +34,8 @@ class Store:
         begun = lattice.ladder.study
         # The data may move, as long as its content stays.
         changes = begun.differences(study.replace(data=begun.data))
+        if not changes and lattice.ladder.target_shape != target:
+            changes.append("the model changed")
         if lattice.data_digest != data_digest:
             changes.append("the data or the tokenizer changed")
         if changes:

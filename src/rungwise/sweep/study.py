@@ -9,15 +9,18 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, mod
 
 from rungwise.core.counts import Count
 from rungwise.core.errors import InputError
+from rungwise.core.parametrization import MuonScaling, Optimizer
 from rungwise.core.records import Record
 from rungwise.core.shape import Shape
-from rungwise.core.trial import DECAY_SHARE, WARMUP_SHARE, Precision
+from rungwise.core.trial import DECAY_SHARE, WARMUP_SHARE, Precision, Start
 from rungwise.corpus.spec import STDLIB, DataSpec
+from rungwise.plan.architecture import read_architecture
 
 
 class Architecture(Record):
     """What the rungs and the target have in common."""
 
+    source: str | None = None  # a config.json or module:function, in place of the built-in model
     depth: Count
     head_size: Count
     seq_len: Count
@@ -27,14 +30,21 @@ class Architecture(Record):
     tied_embeddings: bool = False
     rope_theta: PositiveFloat = 10_000.0
 
+    @model_validator(mode="after")
+    def _one_model(self) -> Self:
+        for key in ("mlp_ratio", "qk_norm", "tied_embeddings", "rope_theta"):
+            if self.source and getattr(self, key) != type(self).model_fields[key].default:
+                raise ValueError(f"{key} is for the built-in model. With source, leave it out.")
+        return self
+
     @property
     def width_step(self) -> int:
         return self.head_size * self.heads_per_kv_head
 
-    def shape(self, width: int, vocab: int) -> Shape:
+    def built_in(self, width: int, depth: int, vocab: int) -> Shape:
         return Shape(
             width=width,
-            depth=self.depth,
+            depth=depth,
             head_size=self.head_size,
             kv_heads=width // self.width_step,
             mlp_width=max(1, round(self.mlp_ratio * width)),
@@ -67,11 +77,15 @@ class LadderChoices(Record):
     """What is left out is laid out from the budget."""
 
     widths: tuple[Count, ...] | None = Field(default=None, min_length=2, max_length=12)
+    depth: Count | None = None  # of the rungs; default: the target's
     longest_tokens: Count | None = None
     lengths: int = Field(default=3, ge=2, le=8)
 
 
 class Training(Record):
+    optimizer: Optimizer = "adamw"
+    muon_scaling: MuonScaling = "rms"
+    qk_clip: PositiveFloat | None = None
     parametrization: Literal["mup", "standard"] = "mup"
     warmup_share: float = Field(default=WARMUP_SHARE, ge=0, lt=1)
     decay_share: float = Field(default=DECAY_SHARE, gt=0, lt=1)
@@ -90,6 +104,7 @@ class Study(Record):
     budget: Budget
     ladder: LadderChoices = LadderChoices()
     training: Training = Training()
+    start: Start | None = None
 
     @model_validator(mode="after")
     def _widths_fit(self) -> Self:
@@ -99,6 +114,10 @@ class Study(Record):
                     f"width {width} is not a multiple of head_size x heads_per_kv_head, "
                     f"{self.model.width_step}."
                 )
+        if self.start and (self.ladder.widths or self.ladder.depth):
+            raise ValueError(
+                "a checkpoint has one size: with [start], leave out ladder.widths and depth."
+            )
         return self
 
 
@@ -113,17 +132,39 @@ def read_study(path: str | Path) -> Study:
         raise InputError(
             f'{path} is not valid TOML: {error}. Text and counts such as "7B" need quotes.'
         ) from None
-    study = Study.parse(fields, str(path))
 
     def locate(name: str) -> str:
         return name if name == STDLIB else str(path.resolve().parent / Path(name).expanduser())
 
+    model = fields.get("model")
+    if isinstance(model, dict) and isinstance(source := model.get("source"), str):
+        is_file = ":" not in source or ".py:" in source
+        model["source"] = locate(source) if is_file else source
+        if ":" not in source:
+            _fill_from_config(fields, Path(model["source"]))
+    study = Study.parse(fields, str(path))
+    start = study.start and study.start.replace(checkpoint=locate(study.start.checkpoint))
     data = study.data.replace(
         paths=tuple(map(locate, study.data.paths)),
         validation_paths=tuple(map(locate, study.data.validation_paths)),
         tokenizer=study.data.tokenizer and locate(study.data.tokenizer),
     )
-    return study.replace(data=data)
+    return study.replace(data=data, start=start)
+
+
+def _fill_from_config(fields: dict[str, Any], config: Path) -> None:
+    """Sizes that the study leaves out are the config's own."""
+    model, target, data = fields["model"], fields.get("target"), fields.get("data")
+    if not isinstance(target, dict) or not isinstance(data, dict):
+        return
+    if {"depth", "head_size"} <= model.keys() and "width" in target:
+        return
+    native = read_architecture(config)
+    model.setdefault("depth", native.dimensions.depth)
+    model.setdefault("head_size", native.dimensions.head_size)
+    target.setdefault("width", native.dimensions.width)
+    if "tokenizer" in data:
+        data.setdefault("vocab", native.vocab)
 
 
 def _lower_keys(table: dict[str, Any]) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from rungwise.core.recipe import Recipe, weight_decay_for
 from rungwise.core.records import Record
 from rungwise.core.runs import RunTable
 from rungwise.core.trial import Outcome, Precision, Trial
-from rungwise.sweep.ladder import Ladder
+from rungwise.sweep.ladder import AnyShape, Ladder
 
 
 class Point(Record):
@@ -100,7 +100,7 @@ class Lattice(Record):
         most_sequences = self.ladder.max_batch_tokens // self.ladder.study.model.seq_len
         steps = self.ladder.lengths_tokens[-1] / self._batch_tokens(point)
         return (
-            -20 <= point.lr_log2 <= 0
+            -20 <= point.lr_log2 <= 3
             and 1 <= 2.0**point.sequences_log2 <= most_sequences
             and 2**-6 <= 2.0**point.decay_log2 <= steps / 4
         )
@@ -121,12 +121,15 @@ class Lattice(Record):
             )
             for tokens in lengths_tokens
         )
-        trials = tuple(self.trial(width, recipe, point.replica) for recipe in recipes)
+        trials = tuple(
+            self.trial(self.ladder.shape(width), recipe, point.replica) for recipe in recipes
+        )
         return Trunk(point=point, trials=trials)
 
-    def trial(self, width: int, recipe: Recipe, replica: int = 0) -> Trial:
+    def trial(self, shape: AnyShape, recipe: Recipe, replica: int = 0) -> Trial:
         return Trial(
-            shape=self.ladder.shape(width),
+            shape=shape,
+            start=self.ladder.study.start,
             recipe=recipe,
             seq_len=self.ladder.study.model.seq_len,
             seed=self.ladder.study.training.seed + replica,

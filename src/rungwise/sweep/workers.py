@@ -46,7 +46,7 @@ class Workers:
         # Workers end when the writing end closes: by `__exit__`, or by this process's death.
         self._lifeline, self._held = _SPAWN.Pipe(duplex=False)
         self._wanted = count
-        self._hardware = self._pool(0).submit(_describe_hardware)
+        self._hardware: Future[tuple[int, Precision]] | None = None
 
     def __enter__(self) -> Self:
         return self
@@ -64,6 +64,16 @@ class Workers:
     @property
     def count(self) -> int:
         return min(self._wanted or self._describe()[0] or _cores(), len(self._tokens_seen))
+
+    def start(self) -> Future[tuple[int, Precision]]:
+        """Have the first worker load torch, while the caller does something else."""
+        self._hardware = self._hardware or self._pool(0).submit(_describe_hardware)
+        return self._hardware
+
+    def call(self, function: str, *arguments: object) -> Any:
+        """Run `module:function` in a worker, because it needs torch."""
+        self._describe()
+        return self._pool(0).submit(_call, function, *arguments).result()
 
     def run(
         self,
@@ -97,7 +107,7 @@ class Workers:
 
     def _describe(self) -> tuple[int, Precision]:
         try:
-            return self._hardware.result()
+            return self.start().result()
         except BrokenProcessPool:
             raise RunError(
                 "A worker ended while starting. In a script, call the sweep under "
@@ -150,6 +160,10 @@ def _start_worker(lifeline: Connection, tokens_seen: Any) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the coordinator answers Ctrl-C
     threading.Thread(target=end_with_coordinator, daemon=True).start()
     _shared["tokens_seen"] = tokens_seen
+
+
+def _call(function: str, *arguments: object) -> Any:
+    return resolve_name(function)(*arguments)
 
 
 def _describe_hardware() -> tuple[int, Precision]:

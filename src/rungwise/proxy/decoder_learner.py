@@ -1,0 +1,104 @@
+"""The built-in decoder's step: bf16 working weights, compiled blocks and a chunked head."""
+
+import torch
+from torch import Tensor, nn
+
+from rungwise.core.parametrization import Role
+from rungwise.core.shape import Shape
+from rungwise.core.trial import Trial, default_init_std
+from rungwise.nn.muon import clip_qk
+from rungwise.proxy.kernels import Kernels
+from rungwise.proxy.learner import Learner
+from rungwise.proxy.loss import HeadLoss
+from rungwise.proxy.model import Block, Decoder, role_of
+from rungwise.proxy.optimizer import FlatOptimizer, Group
+from rungwise.proxy.start import freeze, load_decoder
+
+
+class DecoderLearner(Learner):
+    model: Decoder
+
+    def __init__(
+        self,
+        trial: Trial,
+        device: torch.device,
+        kernels: Kernels,
+        *,
+        pad_id: int | None = None,
+        micro_batch_tokens: int | None = None,
+    ) -> None:
+        super().__init__(trial, device, pad_id, micro_batch_tokens)
+        shape, recipe, rule = trial.shape, trial.recipe, trial.recipe.parametrization
+        assert isinstance(shape, Shape)
+        self.model = Decoder(shape, recipe.scaling(shape), trial.seq_len, bool(recipe.qk_clip))
+        base_width = shape.width if rule.kind == "standard" else rule.base_width or shape.width
+        self.model.initialize(recipe.init_std or default_init_std(base_width), trial.seed)
+        if trial.start:
+            load_decoder(self.model, trial.start)
+            freeze(self.model, trial.start)
+        self.model.to(device)
+        self._blocks = [block for block in self.model.blocks if isinstance(block, Block)]
+        stacked = {w: rows for block in self._blocks for w, rows in block.row_splits().items()}
+        self.optimizer = FlatOptimizer(self._groups(), recipe, self.dtype, stacked)
+        z_loss = torch.tensor(recipe.z_loss, device=device)
+        self._head_loss, self._kernels = HeadLoss(self.dtype, z_loss, kernels.softmax), kernels
+        # The loss itself adds up the head's gradient.
+        named = self.model.named_parameters()
+        self._body = [weight for name, weight in named if weight.requires_grad and name != "head"]
+
+    def _groups(self) -> list[Group]:
+        recipe, by_role = self.trial.recipe, dict[Role, list[nn.Parameter]]()
+        for name, weight in self.model.named_parameters():
+            if weight.requires_grad:
+                by_role.setdefault(role_of(name), []).append(weight)
+            elif role_of(name) == "hidden":
+                weight.data = weight.data.to(self.dtype)
+        return [
+            {
+                "params": weights,
+                "lr": recipe.lr * (factors := self.model.scaling.groups[role]).lr,
+                "weight_decay": recipe.weight_decay * factors.weight_decay,
+                "eps": recipe.epsilon * factors.epsilon,
+                "use_muon": role == "hidden" and recipe.optimizer == "muon",
+                "working_dtype": self.dtype if role == "hidden" else torch.float32,
+            }
+            for role, weights in by_role.items()
+        ]
+
+    def warm_up(self) -> None:
+        """Compile on a full micro-batch, so that the kernels never depend on who came first."""
+        shape = self.micro_batch_sequences, self.trial.seq_len + 1
+        self.accumulate(torch.zeros(shape, dtype=torch.int64))
+        self.optimizer.gradient.zero_()
+        self._forget_logits()
+
+    def add_gradient(self, sequences: Tensor, shares: Tensor) -> Tensor:
+        gradients, head = self.optimizer.gradients, self.model.head
+        hidden = self.model(sequences[:, :-1], self._kernels.block)
+        loss, upstream = self._head_loss.with_gradient(
+            hidden, head, sequences[:, 1:], shares, gradients.get(head)
+        )
+        own = torch.autograd.grad(hidden, self._body, upstream) if self._body else ()
+        for weight, gradient in zip(self._body, own, strict=True):
+            gradients[weight].add_(gradient)
+        return loss
+
+    def loss(self, sequences: Tensor, shares: Tensor) -> Tensor:
+        # Autograd stays on: without it, the block would be compiled a second time.
+        hidden = self.model(sequences[:, :-1], self._kernels.block)
+        return self._head_loss.value(hidden, self.model.head, sequences[:, 1:], shares)
+
+    def apply(self, lr_factor: float) -> None:
+        self.optimizer.step(lr_factor)
+        if threshold := self.trial.recipe.qk_clip:
+            for block in self._blocks:
+                if block.largest_logits is not None and block.qkv.requires_grad:
+                    q, k, _ = self.optimizer.masters[block.qkv].split(block.row_splits()[block.qkv])
+                    clip_qk(q, k, block.largest_logits, threshold)
+            self._forget_logits()
+        self.optimizer.refresh()
+
+    def _forget_logits(self) -> None:
+        for block in self._blocks:
+            if block.largest_logits is not None:
+                block.largest_logits.zero_()
