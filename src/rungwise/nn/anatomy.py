@@ -42,7 +42,7 @@ def last_part(name: str) -> str:
 
 def unwrapped(model: nn.Module) -> nn.Module:
     """The user's own model, inside DDP and torch.compile."""
-    if isinstance(model, nn.parallel.DistributedDataParallel | nn.DataParallel):
+    if isinstance(model, nn.parallel.DistributedDataParallel):
         return unwrapped(model.module)
     inner = model._modules.get("_orig_mod")
     return model if inner is None else unwrapped(inner)

@@ -15,6 +15,7 @@ from rungwise.core.parametrization import RULES, LayerRole, MuonScaling, Rule, r
 from rungwise.nn.anatomy import any_layer
 from rungwise.nn.coordinates import Probe, Readings, measure
 from rungwise.nn.models import ModelBuilder, model_builder
+from rungwise.nn.muon import Muon
 from rungwise.nn.parametrize import parametrize
 from rungwise.nn.sites import NoBranchesError
 
@@ -80,8 +81,6 @@ def check(
         scaled = parametrize(wide, base, chosen, init=True, roles=roles, verbose=False)
         notes.update(dict.fromkeys(scaled.notes))
         if optimizer == "muon":
-            from rungwise.nn.muon import Muon
-
             return Muon(
                 scaled.param_groups(lr, 0, 1e-12, optimizer="muon", muon_scaling=muon_scaling)
             )
@@ -196,7 +195,7 @@ def _random_batch(model: nn.Module) -> Tensor:
 def _allowed(probe: Probe, axis: Axis, narrow: bool) -> tuple[float, float]:
     """An output that does not grow with the model may start at 1/sqrt(size), as logits do."""
     if probe.quantity == "update":
-        return -1.4 * _MARGIN, _MARGIN
+        return -0.4, _MARGIN  # an update's unaligned part fades with size, which reads as shrinking
     if probe.kind == "attention":
         return (-0.5 - _MARGIN, -_MARGIN) if axis == "head_size" else (-0.5 - _MARGIN, _MARGIN)
     vanishes = probe.kind in ("head", "blocks") or (narrow and probe.kind == "matrix")

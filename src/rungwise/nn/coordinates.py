@@ -84,6 +84,8 @@ class _AttentionLogits(TorchFunctionMode):
             query, key = given["query"], given["key"]
             key = key.repeat_interleave(query.shape[-3] // key.shape[-3], dim=-3)
             logits = query @ key.mT * (kwargs.get("scale") or query.shape[-1] ** -0.5)
+        elif name == "baddbmm" and "batch1" in kwargs:  # before ALiBi is added
+            logits = kwargs["batch1"] @ kwargs["batch2"] * kwargs.get("alpha", 1)
         elif name == "softmax" and args and args[0].ndim == 4:
             logits = args[0]
         if logits is not None and self._running:

@@ -12,8 +12,10 @@ from rungwise.core.parametrization import Rule
 from rungwise.nn.anatomy import Anatomy, Part, any_layer, last_part, parent_of
 from rungwise.nn.sites import head_sizes
 
-_FAMILIES = {"adamw": "adam", "lion": "adam", "sgd": "sgd", "muon": "muon"}
+# A word in an optimizer's class name, and the optimizers whose rates suit it.
+_FAMILIES = {"muon": {"muon"}, "adam": {"adamw", "lion"}, "lion": {"adamw", "lion"}, "sgd": {"sgd"}}
 _told: "weakref.WeakKeyDictionary[torch.optim.Optimizer, set[str]]" = weakref.WeakKeyDictionary()
+_watched: "weakref.WeakSet[torch.nn.Module]" = weakref.WeakSet()
 
 
 class TransferWarning(UserWarning):
@@ -54,8 +56,10 @@ def optimizer_notes(optimizer: torch.optim.Optimizer) -> list[str]:
         return []
     notes = []
     kind, made_for = type(optimizer).__name__, groups[0]["made_for"]
-    families = [family for word, family in _FAMILIES.items() if word[:4] in kind.lower()]
-    if families and families[-1] != _FAMILIES[made_for] and groups[0].get("use_muon", True):
+    # Muon's own groups may be split between a Muon and an AdamW.
+    wanted = {"adamw" if g.get("use_muon") is False else g["made_for"] for g in groups}
+    family = next((family for word, family in _FAMILIES.items() if word in kind.lower()), None)
+    if family and not wanted <= family and not (made_for == "muon" and "muon" in family):
         notes.append(
             f"{kind} was given the rates for {made_for}. Name it in param_groups(optimizer=...)."
         )
@@ -79,13 +83,32 @@ def optimizer_notes(optimizer: torch.optim.Optimizer) -> list[str]:
 def _before_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if torch.compiler.is_compiling():
         return
-    for note in optimizer_notes(optimizer):
-        if note not in _told.setdefault(optimizer, set()):
-            _told[optimizer].add(note)
+    notes = optimizer_notes(optimizer)
+    if optimizer not in _told and _ignores_groups(optimizer):
+        notes.append("The optimizer has one rate for a parametrized model. Pass it param_groups().")
+    told = _told.setdefault(optimizer, set())
+    for note in notes:
+        if note not in told:
+            told.add(note)
             warnings.warn(note, TransferWarning, stacklevel=3)
 
 
+def _ignores_groups(optimizer: torch.optim.Optimizer) -> bool:
+    groups = optimizer.param_groups
+    if any("made_for" in group for group in groups) or not all("lr" in group for group in groups):
+        return False
+    held = {id(weight) for group in groups for weight in group["params"]}
+    return len({str(group["lr"]) for group in groups}) == 1 and any(
+        held >= {id(weight) for weight in model.parameters()} for model in _watched
+    )
+
+
+def watch_optimizers_of(model: torch.nn.Module) -> None:
+    _watched.add(model)
+    _install_hook()
+
+
 @functools.cache
-def watch_optimizers() -> None:
+def _install_hook() -> None:
     """The optimizer is built by the user, so a global hook is the only place to see it."""
     register_optimizer_step_pre_hook(_before_step)

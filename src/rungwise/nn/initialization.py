@@ -2,10 +2,11 @@
 
 import copy
 import math
+from collections.abc import Container
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from rungwise.core.errors import InputError
 from rungwise.core.parametrization import Rule, factors_for
@@ -23,10 +24,10 @@ class Spread:
 
 def _spread(weight: Tensor) -> Spread:
     values = weight.detach()
-    figures = torch.stack([values.norm(dtype=torch.float32), values.min(), values.max()]).float()
-    if hasattr(figures, "full_tensor"):
-        figures = figures.full_tensor()
-    norm, low, high = figures.tolist()
+    values = values.to(torch.promote_types(values.dtype, torch.float32))
+    if hasattr(values, "full_tensor"):  # sharded by FSDP2
+        values = values.full_tensor()
+    norm, low, high = float(values.norm()), float(values.min()), float(values.max())
     same = low == high and (values.numel() > 1 or low in (0, 1))
     return Spread(norm / math.sqrt(values.numel()), values.numel(), low if same else None)
 
@@ -54,42 +55,43 @@ def _inferred_spreads(base: Anatomy, model: Anatomy) -> dict[str, Spread]:
             "The model and its base are both on the meta device, so nothing shows how they are "
             "initialized. Build the base on the CPU."
         )
-    own = {name: _spread(weight) for name, weight in model.weights.items()}
-    drawn = [name for name in own if own[name].constant is None]
-    fans = {name: model.fans(name) for name in drawn if not model.is_vector(name)}
-    for name, spread in dict(own).items():
-        matrix = name if name in fans else f"{parent_of(name)}.weight"
-        if name not in drawn or matrix not in fans:
+    spreads = {name: _spread(weight) for name, weight in model.weights.items()}
+    custom = {}
+    for name, own in dict(spreads).items():
+        matrix = f"{parent_of(name)}.weight" if last_part(name) == "bias" else name
+        if own.constant is not None or matrix not in spreads or model.is_vector(matrix):
             continue
-        fan_in, base_fan_in = fans[matrix][0], base.fans(base.counterpart(matrix))[0]
-        if fan_in == base_fan_in or isinstance(model.modules[parent_of(name)], nn.Embedding):
-            continue
-        largest = float(model.weights[name].detach().abs().max())
-        if largest <= 1.01 / math.sqrt(fan_in) and _alike(
-            spread.rms * math.sqrt(3 * fan_in), spread.size
-        ):  # torch's default
-            own[name] = Spread(spread.rms * math.sqrt(fan_in / base_fan_in), spread.size)
-        elif not any(
-            fans[other][0] != fan_in
-            and sum(fans[other]) != sum(fans[matrix])
-            and _alike(own[other].rms / spread.rms, spread.size, own[other].size)
-            for other in fans
-        ):
-            raise InputError(
-                f"The base is on the meta device, and the spread of {name} ({spread.rms:.3g}) "
-                "does not show how it depends on width. Build the base on the CPU."
-            )
-    return own
+        fan_in, base_fan_in = model.fans(matrix)[0], base.fans(base.counterpart(matrix))[0]
+        bounded = model.weights[name].detach().abs().max() <= 1.01 / math.sqrt(fan_in)
+        if bounded and _alike(own.rms * math.sqrt(3 * fan_in), own.size):  # torch's default
+            spreads[name] = Spread(own.rms * math.sqrt(fan_in / base_fan_in), own.size)
+        elif fan_in != base_fan_in:
+            custom[name] = own
+    # A constant is a round number, such as 0.02. Only large matrices are measured well enough.
+    least = max((own.size for own in custom.values()), default=0) / 2
+    if custom and not any(
+        own.size >= least
+        and _alike(own.rms / float(f"{own.rms:.1g}"), own.size)
+        and not _alike(own.rms * math.sqrt(model.fans(name)[0]), own.size)
+        for name, own in custom.items()
+    ):
+        name = next(iter(custom))
+        raise InputError(
+            f"The base is on the meta device, and the spread of {name} ({custom[name].rms:.3g}) "
+            "does not show how it depends on width. Build the base on the CPU."
+        )
+    return spreads
 
 
-def looks_loaded(model: Anatomy, spreads: dict[str, Spread]) -> bool:
+def looks_loaded(model: Anatomy, spreads: dict[str, Spread], folded: Container[str]) -> bool:
     """Whether the weights came from from_pretrained, or gains and biases have left their start."""
     if any(getattr(weight, "_is_hf_initialized", False) for weight in model.weights.values()):
         return True
-    return any(
-        spreads[name].constant is not None and _spread(weight).constant is None
-        for name, weight in model.weights.items()
-    )
+    starts = {
+        name: spread.constant for name, spread in spreads.items() if spread.constant is not None
+    }
+    now = {name: _spread(model.weights[name]).constant for name in starts}
+    return any(now[name] is None or (name in folded and now[name] != starts[name]) for name in now)
 
 
 def _factors(model: Anatomy, parts: dict[str, Part], rule: Rule) -> dict[str, float]:
@@ -136,7 +138,7 @@ def draw(model: Anatomy, spreads: dict[str, Spread], parts: dict[str, Part], rul
             if next(module.buffers(recurse=False), None) is not None:
                 if hasattr(module, "reset_parameters"):
                     module.reset_parameters()  # type: ignore[operator]
-                elif own_init:
+                if own_init:
                     own_init(module)
         for name, factor in _factors(model, parts, rule).items():
             if (constant := spreads[name].constant) is not None:

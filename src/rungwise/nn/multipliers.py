@@ -48,6 +48,9 @@ class Multiplier:
         else:
             module.register_forward_hook(self.scale_output, prepend=True)
         setattr(module, _MARK, True)
+        # torch.compile does not notice new hooks, and would reuse a graph of the plain model. It
+        # does notice a forward that is the instance's own.
+        module.forward = module.forward
 
     def scale_input(self, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
         return self.factor.times(inputs[0]), *inputs[1:]

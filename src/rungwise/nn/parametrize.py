@@ -91,7 +91,6 @@ class Parametrized:
                 settings |= {"muon_scaling": muon_scaling, "transposed": part.transposed}
             group = groups.setdefault(tuple(settings.values()), {"params": [], **settings})
             group["params"].append(weight)
-        hazards.watch_optimizers()
         return list(groups.values())
 
     def initialize(self) -> None:
@@ -155,15 +154,20 @@ def parametrize(
                 "The model is already parametrized, with another rule, base or roles. Load its "
                 "state dict into a new model, and parametrize that with init=False."
             )
+        if earlier.wiring.awaits_weights and init is not False and not _on_meta(anatomy):
+            Parametrized(anatomy.model).initialize()
         return Parametrized(anatomy.model)
     _require_plain_base(base_anatomy)
     _require_equal_ties(anatomy, parts, rule)
     wiring = wire(anatomy, base_anatomy, parts, rule, branches)
     spreads = _prepare_weights(anatomy, base_anatomy, parts, rule, wiring, init)
+    _agree_across_ranks(model)
     wiring.install(anatomy)
     notes = hazards.model_notes(anatomy, parts, rule)
     setattr(anatomy.model, _ATTRIBUTE, _Applied(rule, parts, spreads, wiring, notes))
     scaled = Parametrized(anatomy.model)
+    if len({factors_for(rule, part.role, part.growth).lr for part in parts.values()}) > 1:
+        hazards.watch_optimizers_of(anatomy.model)
     if verbose and not (torch.distributed.is_initialized() and torch.distributed.get_rank()):
         print(scaled, file=sys.stderr)
     return scaled
@@ -177,15 +181,29 @@ def _prepare_weights(
     wiring: Wiring,
     init: bool | None,
 ) -> dict[str, initialization.Spread]:
-    wiring.awaits_weights = any(weight.is_meta for weight in model.weights.values())
+    wiring.awaits_weights = _on_meta(model)
     spreads = {} if init is False else initialization.base_spreads(base, model)
     if wiring.awaits_weights:
         return spreads
-    if init is False or (init is None and initialization.looks_loaded(model, spreads)):
+    if init is False or (
+        init is None and initialization.looks_loaded(model, spreads, wiring.folds)
+    ):
         wiring.unfold_in_place(model)
     elif rule.scales_width:
         initialization.rescale(model, spreads, parts, rule)
     return spreads
+
+
+def _agree_across_ranks(model: nn.Module) -> None:
+    """DDP has already sent its weights round, and each rank has measured a base of its own."""
+    for wrapper in model.modules():
+        if isinstance(wrapper, nn.parallel.DistributedDataParallel):
+            for weight in wrapper.parameters():
+                torch.distributed.broadcast(weight.data, group=wrapper.process_group, group_src=0)
+
+
+def _on_meta(model: Anatomy) -> bool:
+    return any(weight.is_meta for weight in model.weights.values())
 
 
 def _require_plain_base(base: Anatomy) -> None:

@@ -124,7 +124,7 @@ def _gain_offset(norm: nn.Module) -> float:
     probe._parameters = {**norm._parameters, **zeros}
     shape = next(iter(zeros.values())).shape
     sample = torch.arange(float(shape.numel()), device="cpu").view(1, 1, *shape)
-    return float(probe.forward(sample).any())
+    return float(type(norm).forward(probe, sample).any())
 
 
 def _number(module: nn.Module, attributes: Sequence[str]) -> float | None:
@@ -190,11 +190,11 @@ def _query_site(model: Anatomy, name: str, head_size: int, value: float) -> tupl
         rows, query_rows = model.fans(f"{fused}.weight")[1], model.fans(ends[0])[0]
         if last_part(fused) != "query_key_value":
             return fused, Factor(value, query_rows, rows)
-        if rows == 3 * query_rows:  # GPT-NeoX interleaves by head
-            return fused, Factor(value, head_size, 3 * head_size)
+        kv_heads = (rows - query_rows) // (2 * head_size)  # GPT-NeoX and Falcon interleave by these
+        return fused, Factor(value, query_rows // kv_heads, rows // kv_heads)
     raise InputError(
         f"The head size of {name} differs from the base's, and its query projection cannot be "
-        f"found. Grow the number of heads and keep their size, or name it one of {_QUERIES}."
+        f"found. Grow the number of heads and keep their size, or name that layer q_proj."
     )
 
 
