@@ -1,5 +1,4 @@
 import json
-import shutil
 from pathlib import Path
 
 import numpy as np
@@ -236,7 +235,7 @@ def test_event_files_of_the_real_writer_are_read_in_both_forms_and_joined():
 def test_a_cut_off_event_file_keeps_its_whole_records(tmp_path):
     whole = (EVENTS / "events.out.tfevents.1").read_bytes()
     (tmp_path / "events.out.tfevents.1").write_bytes(whole[:-7])
-    shutil.copy("/dev/null", tmp_path / "events.out.tfevents.2")
+    (tmp_path / "events.out.tfevents.2").touch()
     (run,) = read_logs(tmp_path)
     assert (len(run.curve), len(run.series["lr"])) == (20, 19)
     assert "no whole record" in run.caveats[0]
@@ -277,6 +276,7 @@ def test_the_built_in_trainers_result(tmp_path):
     ("lines", "message"),
     [
         ([""], "is empty"),
+        (["step,loss"], "no row with a step"),
         (["hello world"], "no step column"),
         (["step,accuracy", "1,0.5"], "holds no loss"),
         (["step,loss", "1,3", "2,oops"], "row 3: loss is 'oops'"),
@@ -317,6 +317,18 @@ def test_validation_and_training_losses_are_never_mixed(write):
     reading = read_runs(write("runs.csv", ["params,tokens,steps,log", *rows]))
     assert reading.table.loss.tolist() == [3.5, 3]
     assert "training loss" in reading.caveats[0]
+
+
+def test_a_run_that_died_in_its_warm_up_gives_no_peak_rate(write):
+    write("a.log", [megatron(step, 9 if step < 4 else None) for step in range(1, 8)])
+    runs = read_runs(write("runs.csv", ["params,tokens,log", "10M,1B,a.log"])).table
+    assert np.isnan([runs.lr, runs.loss]).all() and len(runs) == 1
+
+
+@pytest.mark.parametrize("spelling", ["nan", "-nan", "NaN", "inf", "+inf", "Infinity", "0.0000"])
+def test_every_spelling_of_a_dead_loss(write, spelling):
+    (run,) = read_logs(write("a.log", [f"s:{s} trl:{3 if s < 9 else spelling}" for s in range(12)]))
+    assert find_divergence(run).step == 9
 
 
 def test_a_missing_log_names_its_row(write):

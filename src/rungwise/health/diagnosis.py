@@ -187,7 +187,7 @@ def _spikes(spikes: list[Spike]) -> Finding:
     advice = (
         "The log ends inside a spike. Unless the loss comes back soon, "
         if target.recovered_step is None
-        else "The loss came back, so the run can go on. If validation has suffered, "
+        else "The loss came back. Only if validation has suffered, "
     ) + (
         f"resume from a checkpoint at or before {target.rollback_step:,} and skip the data from "
         f"there to {target.skip_until_step:,}."

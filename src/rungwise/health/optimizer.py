@@ -71,7 +71,7 @@ def find_stray_rate(rates: Series, recipe: Recipe) -> Finding | None:
         "and whether the log shows a parameter group that muP scales."
         if scaled
         else "Check the warm-up, the total steps and the floor in the trainer's config, and that "
-        "a restart restored the scheduler. `rungwise export` writes them.",
+        "a restart restored the scheduler.",
     )
 
 

@@ -48,7 +48,7 @@ def read_logs(*paths: str | Path, loss: str | None = None, separate: bool = Fals
             if loss is None
             else f"{faulty[0]} has no column or key {loss!r}. Check the spelling of --loss."
         )
-    return _told_apart(_with_peers(stitch(sources, across=not separate)))
+    return _told_apart(stitch(sources, across=not separate))
 
 
 def _files(path: Path) -> list[Path]:
@@ -99,18 +99,6 @@ def _read_file(path: Path, name: str, loss: str | None) -> Iterator[Records]:
 def _has_loss(records: Records) -> bool:
     losses = (rows for metric, (rows, _) in records.metrics.items() if metric.endswith("loss"))
     return any(np.isfinite(records.step[rows]).any() for rows in losses if len(rows))
-
-
-def _with_peers(runs: list[RunLog]) -> list[RunLog]:
-    """A chart does not say how long a run was meant to be, but its other runs give a hint."""
-    charts = [run.sources[0].partition(" (")[0] * (run.format == "W&B chart") for run in runs]
-    ends: dict[str, float] = {}
-    for chart, run in zip(charts, runs, strict=True):
-        ends[chart] = max(ends.get(chart, 0), run.last_step)
-    return [
-        replace(run, longest_peer=ends[chart]) if chart else run
-        for chart, run in zip(charts, runs, strict=True)
-    ]
 
 
 def _told_apart(runs: list[RunLog]) -> list[RunLog]:

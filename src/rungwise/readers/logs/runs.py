@@ -71,9 +71,11 @@ def _read(sheet: Sheet, row: int, cell: str) -> RunLog:
 
 def _settings(log: RunLog) -> dict[str, float]:
     found = {}
-    # A log that starts late may have missed the peak.
+    # A log that starts late, or that ends in the warm-up, has missed the peak.
     if (rates := log.series.get("lr")) and rates.step[0] <= max(rates.interval, 1):
-        found["lr"] = float(rates.value.max())
+        logged = rates.alive().value
+        if len(logged) and logged.argmax() < len(logged) - 1:
+            found["lr"] = float(logged.max())
     if log.batch_tokens:
         found["batch_tokens"] = log.batch_tokens
     if log.batch_tokens and log.planned_steps:

@@ -18,7 +18,10 @@ OPTIMIZER_STEPS = "steps"
 # Per metric, patterns for a `plain_name`, the surest first.
 _LOSS = r"(loss|cross_?entropy(_?loss)?|nll)"
 _PATTERNS: dict[Metric, tuple[str, ...]] = {
-    "val_loss": (rf"(e?val|valid|validation|evaluation)_(.*_)?{_LOSS}", r".*loss_(e?val|valid.*)"),
+    "val_loss": (
+        rf"(e?val|valid|validation|evaluation)_(.*_)?{_LOSS}",
+        r".*loss_(e?val|valid|validation)",
+    ),
     "loss": (
         r"(train(ing)?_)?(lm_)?loss|loss_train|loss_metrics_global_avg_loss",
         rf"(.*_)?{_LOSS}(_step)?",

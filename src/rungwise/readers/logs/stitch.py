@@ -22,7 +22,8 @@ def stitch(sources: Sequence[tuple[str, Records]], *, across: bool = True) -> li
     for stream, records in sources:
         for attempt in _attempts(records):
             chain = latest.get(stream)
-            if chain and (not _from_scratch(attempt) or _repeats(chain[-1], attempt)):
+            resumes = chain and attempt.curve.step[0] > chain[0].curve.step[0]
+            if chain and (resumes or _repeats(chain[-1], attempt)):
                 chain.append(attempt)
             else:
                 latest[stream] = [attempt]
@@ -71,10 +72,6 @@ def _latest(series: Series) -> Series:
     """Without the points that a later one repeats or goes back behind."""
     later = np.minimum.accumulate(series.step[:0:-1])[::-1]
     return series.take(series.step < np.append(later, np.inf))
-
-
-def _from_scratch(log: RunLog) -> bool:
-    return bool(log.curve.step[0] <= log.curve.interval)
 
 
 def _repeats(early: RunLog, late: RunLog) -> bool:

@@ -72,9 +72,13 @@ def read_table(path: Path, name: str, loss: str | None) -> Iterator[Records]:
             f"{describe_header('step', header)} Give a table of step and loss."
         )
     step = table.numbers(axis, count=True)
+    if not np.isfinite(step).any():
+        raise InputError(f"{path} has no row with a step. Give it once a step has been logged.")
     runs = _chart_columns(header)
     about = RunLog(name=name, sources=(str(path),), format="W&B chart" if runs else "table")
     about = _with_unit(about, axis, step)
+    if len(runs) > 1:  # the only hint at how long a run was meant to be
+        about = replace(about, longest_peer=float(np.nanmax(step, initial=0)))
     if ragged := table.sheet and table.sheet.ragged:
         note = f"{path}: {len(ragged):,} rows from row {ragged[0]} on do not fit the header."
         about = replace(about, caveats=(*about.caveats, note))
