@@ -113,10 +113,11 @@ class _Yardstick:
     def levels(self, cells: RunTable, values: Floats, tolerance: float) -> tuple[Level, ...]:
         """Per group of `values`, at the middle of its runs."""
         label = cluster(values, tolerance)
-        members, axes = np.eye(label.max() + 1)[label], _axes(cells)
-        inside = axes - (members.T @ axes / members.sum(axis=0)[:, None])[label]
-        design = np.hstack([members, inside])
-        spread = np.repeat([_LEVEL_SPREAD, _TREND_SPREAD], [members.shape[1], 2])
+        members, compute = np.eye(label.max() + 1)[label], np.log(cells.flops)
+        # Each group has its own trend: a shared one that fits it badly would move its level.
+        inside = compute - (compute @ members / members.sum(axis=0))[label]
+        design = np.hstack([members, members * inside[:, None]])
+        spread = np.repeat([_LEVEL_SPREAD, _TREND_SPREAD], members.shape[1])
         both = self.draws(cells, design, spread, self.growth)
         tokens = self.draws(cells, design, spread, _TOKENS_ONLY) if self.has_lengths else None
         return tuple(
@@ -243,7 +244,7 @@ def _growth(baseline: str, scales: Floats) -> Floats:
 
 
 def _axes(cells: RunTable) -> Floats:
-    return np.log(np.column_stack([cells.flops, cells.tokens / cells.params]))
+    return np.column_stack([np.log(cells.flops), np.log(cells.tokens / cells.params)])
 
 
 def _factor(log_draws: Floats) -> Estimate:

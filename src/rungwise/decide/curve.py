@@ -22,7 +22,7 @@ _POINTS = 160  # per curve; longer logs are averaged down to these
 _INDEPENDENT_POINTS = 30  # per curve: the form's error is shared by neighbouring rows
 _FORM_ERROR = 2e-4  # of the loss, inside the fitted curves
 _USUAL_ERROR = 7e-4  # of the loss, on a run that was not fitted
-_EARLY_AREA = 0.05  # the start of a run follows no power law, and counts for less
+_EARLY_AREA = 0.1  # the start of a run follows no power law, and counts for less
 _HELD_OUT_CURVES = 4
 _CHUNK = 5000
 
@@ -128,7 +128,8 @@ def fit_curves(curves: Sequence[Curve], *, law: str = "default") -> CurveFit:
             "No curve can be held out, so the intervals rest on the usual error of the law. "
             "Add a curve under another schedule."
         )
-    if fit.mean_error > POOR_FIT * fit.unit_loss:
+    noise = max(_noise(curve.loss) for curve in usable)
+    if fit.mean_error > max(POOR_FIT * fit.unit_loss, 1.5 * noise):
         caveats.append(
             f"The curves lie {fit.mean_error:.3g} from the law on average. Check that they share "
             "a model, a batch and a data set, and that none has a spike."

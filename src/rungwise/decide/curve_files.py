@@ -89,7 +89,7 @@ def rates_between(steps: Steps, rates: Floats, warmup_steps: int, last_step: int
         if end - start <= _SHORT_GAP * last_step:
             jump = next(s for digits in range(7, -1, -1) if (s := end - end % 10**digits) > start)
             knots |= {jump - 1: rates[row], jump: rates[row + 1]}
-    knots.setdefault(warmup_steps, rates[min(np.searchsorted(steps, warmup_steps), len(rates) - 1)])
+    knots.setdefault(warmup_steps, rates[np.searchsorted(steps[:-1], warmup_steps)])
     knots.setdefault(0, 0.0)
     order = sorted(knots)
     return np.asarray(np.interp(np.arange(last_step + 1), order, [knots[step] for step in order]))

@@ -12,6 +12,7 @@ from itertools import product
 import numpy as np
 
 from rungwise.core.runs import Floats, RunTable
+from rungwise.fit.loss.cells import cluster
 from rungwise.fit.loss.forms import log_loss
 
 DRAWS = 4000
@@ -20,12 +21,13 @@ _NOISE_STEPS = np.linspace(-2.0, 2.0, 5)  # in standard deviations of the prior
 _SCATTERS = np.geomspace(3e-4, 0.04, 9)  # of ln L, from cell to cell
 _CELL_MISFITS = (0.001, 0.01)  # of ln L
 _SMOOTH_MISFIT, _SMOOTH_LENGTH, _CELL_LENGTH = 0.02, 2.0, 0.1
+_SHAPE_MISFIT, _SAME_SIZE = 0.05, 0.2
 _NEWTON_STEPS = 5
 
 
 def log_scales(cells: RunTable) -> Floats:
     """Per cell, ln(FLOPs per token / 6) and ln tokens: equal scales cost equal compute."""
-    return np.log(np.column_stack([cells.flops / (6 * cells.tokens), cells.tokens]))
+    return np.column_stack([np.log(cells.flops / (6 * cells.tokens)), np.log(cells.tokens)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -76,6 +78,10 @@ class Pair:
         smooth = _SMOOTH_MISFIT**2 * np.exp(-squares / (2 * _SMOOTH_LENGTH**2))
         same_cell = np.exp(-squares / (2 * _CELL_LENGTH**2))
         model = np.append(self.baseline.params, -self.variant.params)
+        # A deep or a wide rung is off trend in every variant, so a shared size is its own control.
+        size = cluster(np.abs(model), _SAME_SIZE)
+        paired = np.isin(size, size[model > 0]) & np.isin(size, size[model < 0])
+        smooth += _SHAPE_MISFIT**2 * paired * (size[:, None] == size)
         same_model, alone = model[:, None] == model, np.eye(len(model))
         grid = list(product(_NOISE_STEPS, _SCATTERS, _CELL_MISFITS))
         covariances = [

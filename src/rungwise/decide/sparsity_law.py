@@ -24,6 +24,8 @@ from rungwise.readers.columns import plain_name
 
 FEWEST_CELLS = 6
 LAYOUT_COLUMNS = ("router", "router_type", "routing_frequency", "moe_layer_freq")
+_TOP_K = ("top_k", "topk", "num_experts_per_tok")
+_SIDE_STUDY = 0.25  # of the runs: so few, with wider layers, would only bend the law
 _DRAWS = 100
 _USUAL_DRIFT = 0.003  # of ln L, per e-fold beyond the runs
 _SMALLEST_SPREAD = 0.35  # in e-folds, along the direction that the runs vary least
@@ -72,7 +74,7 @@ class SparsityLaw:
     def predict(self, active: float, tokens: float, sparsity: float) -> Estimate:
         draws = self.log_loss(*np.array([[active], [tokens], [sparsity]]))[:, 0]
         form_error = self.drift * self.reach(active, tokens)
-        return log_normal(draws[0], draw_variance(draws) + self.noise**2 + form_error**2)
+        return log_normal(draws[0], float(draw_variance(draws)) + self.noise**2 + form_error**2)
 
     def reach(self, active: float, tokens: float) -> float:
         """E-folds of size and of tokens beyond the runs."""
@@ -124,12 +126,16 @@ def _one_layout(table: RunTable) -> tuple[RunTable, tuple[str, ...]]:
                 f"The runs mix {len(values)} values of {column}, and the law is for the commonest, "
                 f"{kept}. Choose another with --where."
             )
+    used = numbers(table, *_TOP_K)
+    if used is not None and 0 < np.mean(used > 1) < _SIDE_STUDY:
+        table = table.take(~(used > 1))
+        caveats.append("The few runs with top_k above 1 are left out. Choose them with --where.")
     return table, tuple(caveats)
 
 
 def _cells(table: RunTable, rng: np.random.Generator) -> RunTable:
     experts = numbers(table, "num_experts", "experts", "n_experts", "num_local_experts", "nume")
-    used = numbers(table, "top_k", "topk", "num_experts_per_tok")
+    used = numbers(table, *_TOP_K)
     if experts is None or table.params_convention == "active_params":
         raise InputError(
             "A sparsity law needs the columns params (all of them), active_params and "

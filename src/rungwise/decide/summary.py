@@ -56,7 +56,7 @@ def comparison_summary(found: Comparison) -> list[Part]:
     parts = [
         Part(
             f"{outcome} at {describe_run(found.params, found.tokens)}. To match a variant, "
-            f"{found.baseline} needs this many times its compute (90% intervals):",
+            f"{found.baseline} needs this many times the variant's compute (90% intervals):",
             ("variant", "verdict", "by size and tokens", "by tokens alone"),
             rows,
         ),

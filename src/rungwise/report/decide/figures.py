@@ -70,7 +70,7 @@ def curves(fit: CurveFit, predicted: PredictedCurve | None) -> Figure:
         axes.plot(step, loss, color=ORANGE, label="predicted")
         axes.fill_between(step, low, high, color=ORANGE, alpha=0.2, linewidth=0)
     top = max(np.quantile(curve.loss, 0.9) for curve in fit.curves)
-    bottom = min(np.min(line.get_ydata()) for line in axes.lines)  # type: ignore[arg-type]
+    bottom = min(np.min(line.get_ydata()) for line in axes.lines)
     axes.set(title="Loss curves", xlabel="step", ylabel="loss")
     axes.set_ylim(bottom - 0.05 * (top - bottom), top)
     axes.xaxis.set_major_formatter(FuncFormatter(lambda step, _: format_count(step)))
