@@ -6,11 +6,14 @@ from hypothesis import strategies as st
 from rungwise.core.errors import InputError
 from rungwise.core.recipe import Recipe
 from rungwise.core.schedules import Piece, Schedule
-from rungwise.core.trial import Outcome
+from rungwise.core.shape import Shape
+from rungwise.core.trial import Outcome, Trial
 from rungwise.decide.curve import fit_curves
 from rungwise.decide.curve_files import planned_curve, rates_between, read_curve, trained_curve
 from rungwise.decide.curve_law import History
 from rungwise.laws.curves import MULTI_POWER, tissue_areas
+from rungwise.sweep.store import Store
+from rungwise.sweep.trunks import Point, Round, Trunk
 
 WARMUP, PEAK = 100, 3e-4
 DROP = (Piece(steps=900, start=1, end=1), Piece(steps=1000, start=0.3, end=0.3))
@@ -137,3 +140,30 @@ def test_a_german_spreadsheet_reads_the_same(tmp_path):
     (tmp_path / "c.csv").write_text("My run\n\nStep;LR;Loss\n900;0,0003;3,5\n2.176;0,0003;3,125\n")
     curve = read_curve(tmp_path / "c.csv", WARMUP)
     assert (curve.steps.tolist(), curve.loss.tolist()) == ([900, 2176], [3.5, 3.125])
+
+
+def test_a_study_gives_the_branches_of_its_best_trunk(cli, tmp_path):
+    store, trunks = Store(tmp_path), []
+    shape = Shape(width=32, depth=1, head_size=32, kv_heads=1, mlp_width=64, vocab=256)
+    for lr, handicap in ((2 * PEAK, 0.5), (PEAK, 0)):
+        trials = []
+        for steps in (1000, 2000):
+            schedule = Schedule(warmup_steps=WARMUP, decay_steps=steps // 5)
+            recipe = Recipe(lr=lr, batch_tokens=8, steps=steps, schedule=schedule)
+            trial = Trial(shape=shape, recipe=recipe, seq_len=8, precision="fp32", data_digest="")
+            rates = planned_curve(schedule, PEAK, steps).rates
+            points = [
+                (8 * end, truth(rates[: end - 10]) + handicap) for end in range(20, steps + 1, 20)
+            ]
+            fields = {"status": "finished", "steps": steps, "seconds": 1, "tokens_per_second": 1}
+            Outcome(**fields, loss=points[-1][1], curve=points).save(
+                store.files(trial).result(trial)
+            )
+            trials.append(trial)
+        trunks.append(
+            Trunk(point=Point(lr_log2=-12, sequences_log2=0, decay_log2=0), trials=trials)
+        )
+    Round(trunks=trunks).save(store.round_path(1))
+    answer = cli("curve", tmp_path, "--steps", 2000, "--json").json
+    assert answer["decay"]["peak_lr"] == PEAK
+    assert answer["loss"][-1] == pytest.approx(truth(rates), abs=0.02)

@@ -1,7 +1,6 @@
 """`rungwise curve`: the loss curve under another schedule or length."""
 
 from collections.abc import Mapping
-from itertools import count, takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -107,14 +106,15 @@ def _trained(folder: Path) -> list["Curve"]:
     """One trained run, or the branches of a study's best trunk at its largest width."""
     from rungwise.decide.curve_files import read_trained, trained_curve
     from rungwise.sweep.store import Store
+    from rungwise.sweep.trunks import Round
 
     if (folder / "result.json").exists():
         return [read_trained(folder)]
     store = Store(folder)
     trunks = [
         store.finished(trunk)
-        for chosen in takewhile(bool, map(store.stored_round, count()))
-        for trunk in (chosen.trunks if chosen else ())
+        for path in sorted(store.round_path(1).parent.glob("*.json"))
+        for trunk in Round.load(path).trunks
         if trunk.point and all(map(store.is_finished, trunk.trials))
     ]
     if not (whole := [one for one in trunks if all(outcome.loss for outcome in one.outcomes)]):

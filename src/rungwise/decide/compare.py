@@ -27,6 +27,7 @@ USUAL_BASELINES = ("baseline", "control", "adamw", "adam", "dense", "softmax")
 _LEVEL_SPREAD, _TREND_SPREAD = 2.0, 0.15  # priors on ln multiplier, and on its slopes
 _DRIFT = 0.03  # of ln multiplier, per e-fold beyond the runs
 _SAME_SIZE, _SAME_RATIO = 0.3, 0.6  # runs this close together make one level
+_FAR = np.log(20.0)
 _TOKENS_ONLY = np.array([0.0, 1.0])
 
 
@@ -352,6 +353,11 @@ def _general_caveats(
         )
     if (reach := stick.target.flops[0] / min(own.cells.flops.max() for own in tuned.values())) > 10:
         caveats.append(f"The target costs {reach:,.0f} times the largest run of a variant.")
+    if far := [v.name for v in variants if v.multiplier and abs(np.log(v.multiplier.value)) > _FAR]:
+        caveats.append(
+            f"The losses of {', '.join(far)} lie far from the baseline's, so the multiplier is "
+            "rough, and is cut off at 1,000. Check that all share a tokenizer and a validation set."
+        )
     close = [v.name for v in variants if v.verdict == "undecided" and not v.under_tuned]
     if close and not variants[0].under_tuned:
         caveats.append(

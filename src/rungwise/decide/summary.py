@@ -13,7 +13,7 @@ from rungwise.decide.sparsity import SparsityAdvice
 from rungwise.fit.loss.design import describe_run
 
 Show = Callable[[float], str]
-_TIMES: Show = "{:.2f}".format
+_TIMES: Show = "{:#.3g}".format
 _LOSS: Show = "{:.4f}".format
 _SHARE: Show = "{:.1%}".format
 _ROWS_SHOWN = 10
