@@ -67,6 +67,19 @@ class NanoGpt(nn.Module):
         return self.lm_head(self.ln_f(x)), None
 
 
+class TorchLayers(nn.Module):
+    def __init__(self, width, depth=6, head_size=64, vocab=256):
+        super().__init__()
+        self.embed = nn.Embedding(vocab, width)
+        options = {"dropout": 0, "batch_first": True, "norm_first": True}
+        layer = nn.TransformerEncoderLayer(width, width // head_size, 2 * width, **options)
+        self.body = nn.TransformerEncoder(layer, depth, nn.LayerNorm(width), False)
+        self.head = nn.Linear(width, vocab)
+
+    def forward(self, tokens):
+        return self.head(self.body(self.embed(tokens)))
+
+
 def mlp(width):
     layers = nn.Linear(24, width), nn.Linear(width, 2 * width), nn.Linear(2 * width, 10)
     return nn.Sequential(layers[0], nn.ReLU(), layers[1], nn.ReLU(), layers[2])

@@ -79,6 +79,26 @@ def test_a_draw_by_fan_in_is_not_shrunk_twice(device):
     assert spread(model, "4.weight") == pytest.approx((3 * 64) ** -0.5, rel=0.03)
 
 
+@pytest.mark.parametrize("family", ["llama", "nanogpt", "mlp"])
+def test_a_trained_base_still_gives_the_initial_spread(build, family):
+    new = mlp if family == "mlp" else lambda width: build(family, width)
+    base, model = new(32), new(256)
+    expected = parametrize(copy.deepcopy(model), base).model
+    for weight in base.parameters():
+        weight.data += torch.randn_like(weight) * 0.2
+    parametrize(model, base)
+    torch.testing.assert_close(list(model.parameters()), list(expected.parameters()))
+
+
+def test_a_draw_by_fan_in_is_not_taken_for_one_by_depth():
+    base, model = NanoGpt(32, 1, 16), NanoGpt(128, 4, 16)
+    for layer in (*base.h.modules(), *model.h.modules()):
+        if isinstance(layer, nn.Linear):
+            nn.init.normal_(layer.weight, std=layer.in_features**-0.5)
+    parametrize(model, base)
+    assert spread(model, "h.3.attn.c_proj.weight") == pytest.approx(128**-0.5, rel=0.03)
+
+
 def test_a_meta_base_whose_draw_cannot_be_told_is_refused():
     model = mlp(128)
     nn.init.xavier_normal_(model[2].weight)

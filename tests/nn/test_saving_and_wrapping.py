@@ -45,7 +45,7 @@ def layout(scaled):
     return [{**group, "params": [w.shape for w in group["params"]]} for group in groups]
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "nanogpt", "falcon", "gpt_oss", "phi3"])
+@pytest.mark.parametrize("family", [*FAMILIES, "nanogpt", "torch", "falcon", "gpt_oss", "phi3"])
 def test_a_state_dict_suits_the_plain_model_and_the_parametrized(pair, family):
     new, base = pair(family)
     model, _ = trained(new, base)
@@ -95,6 +95,21 @@ def test_a_pretrained_model_is_not_scaled_twice(pair, family, tmp_path):
     loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
     parametrize(loaded, base, "completep")
     torch.testing.assert_close(list(loaded.parameters()), list(model.parameters()))
+
+
+def test_transformers_trainer_resumes_from_its_checkpoint(pair, tmp_path):
+    new, base = pair("llama")
+    rows = [{"input_ids": row, "labels": row} for row in TOKENS]
+    options = {"max_steps": 4, "save_steps": 2, "use_cpu": True, "report_to": "none"}
+    arguments = transformers.TrainingArguments(str(tmp_path / "run"), **options)
+    models = []
+    for checkpoint in (None, str(tmp_path / "run/checkpoint-2")):
+        model, scaled = trained(new, base)
+        optimizers = torch.optim.AdamW(scaled.param_groups(0.01)), None
+        trainer = transformers.Trainer(model, arguments, train_dataset=rows, optimizers=optimizers)
+        trainer.train(checkpoint)
+        models.append(model)
+    assert_same(*models)
 
 
 def assigned(model):

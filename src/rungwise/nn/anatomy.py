@@ -40,6 +40,11 @@ def last_part(name: str) -> str:
     return name.rpartition(".")[2]
 
 
+def is_norm(module: nn.Module) -> bool:
+    """Not a larger layer with the word in its name, as a PreNorm wrapper is."""
+    return "Norm" in type(module).__name__ and next(module.children(), None) is None
+
+
 def unwrapped(model: nn.Module) -> nn.Module:
     """The user's own model, inside DDP and torch.compile."""
     if isinstance(model, nn.parallel.DistributedDataParallel):
@@ -132,9 +137,12 @@ class Anatomy:
 
     def is_vector(self, name: str) -> bool:
         owner, shape = self.modules[parent_of(name)], self.weights[name].shape
-        if len(shape) < 2 or "bias" in last_part(name) or "Norm" in type(owner).__name__:
+        if len(shape) < 2 or "bias" in last_part(name) or is_norm(owner):
             return True
         return not self.has_known_axes(name) and sum(size > 1 for size in shape) < 2
+
+    def is_gain(self, name: str) -> bool:
+        return is_norm(self.modules[parent_of(name)]) and "bias" not in last_part(name)
 
     def has_known_axes(self, name: str) -> bool:
         owner = self.modules[parent_of(name)]
@@ -197,7 +205,7 @@ def matching(names: list[str], pattern: str, option: str) -> list[str]:
 
 
 def _overridden(model: Anatomy, overrides: Mapping[str, LayerRole]) -> dict[str, LayerRole]:
-    chosen = {}
+    chosen: dict[str, LayerRole] = {}
     for pattern, role in overrides.items():
         if role not in get_args(LayerRole):
             known = ", ".join(get_args(LayerRole))

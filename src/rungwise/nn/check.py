@@ -30,6 +30,7 @@ _SEEDS = 3
 # Right scaling gives slopes of 0 (or -1/2 at the start), and the mildest fault adds 1/2.
 _MARGIN = 0.25
 
+_ATTENTION = " (attention logits)"
 _TOO_LARGE = {
     ("table", "initial"): "Embeddings should start, and be multiplied, alike at every width.",
     ("stream", "initial"): "The embeddings are multiplied by something that grows with width.",
@@ -97,6 +98,9 @@ def check(
             if rule is not None:
                 raise
             notes[str(error)] = None
+    axes, layers = {trend.axis for trend in trends}, [trend.layer for trend in trends]
+    if "head_size" in axes and not any(layer.endswith(_ATTENTION) for layer in layers):
+        notes["No attention logits were seen, so the attention scale is not checked."] = None
     if not trends:
         raise InputError(
             f"{builder.name} has no layer with parameters that its forward pass calls."
@@ -139,7 +143,7 @@ def _trends(
     builder: ModelBuilder, series: _Series, setup: Setup, inputs: Tensor | None
 ) -> list[Trend]:
     def build(shape: dict[str, int]) -> nn.Module:
-        return builder(**shape, vocab=_VOCAB, max_experts=_MAX_EXPERTS).float()
+        return builder(**shape, vocab=_VOCAB, seq_len=_BATCH[1], max_experts=_MAX_EXPERTS).float()
 
     runs: list[list[Readings]] = [[] for _ in series.shapes]
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -217,12 +221,14 @@ def _judged(probe: Probe, series: _Series, values: list[float], narrow: bool) ->
         if slope > allowed[1]:
             default = "Its learning rate should not grow with width."
             cause = _TOO_LARGE.get((probe.kind, probe.quantity), default)
+            if probe.kind == "attention" and series.axis == "width":
+                cause = "Its queries or keys start larger in a wider model."
         elif slope < allowed[0]:
             knob = "learning rate" if probe.quantity == "update" else "initialization"
             knob = "attention scale" if probe.kind == "attention" else f"{knob} or multiplier"
             cause = f"Its {knob} shrinks too fast, as when it is scaled twice."
     trend = Trend(
-        layer=probe.layer + " (attention logits)" * (probe.kind == "attention"),
+        layer=probe.layer + _ATTENTION * (probe.kind == "attention"),
         axis=series.axis,
         quantity=probe.quantity,
         sizes=tuple(series.sizes),

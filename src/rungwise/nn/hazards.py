@@ -2,6 +2,7 @@
 
 import functools
 import math
+import re
 import warnings
 import weakref
 
@@ -9,7 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from rungwise.core.parametrization import Rule
-from rungwise.nn.anatomy import Anatomy, Part, any_layer, last_part, parent_of
+from rungwise.nn.anatomy import Anatomy, Part, any_layer
 from rungwise.nn.sites import head_sizes
 
 # A word in an optimizer's class name, and the optimizers whose rates suit it.
@@ -26,13 +27,7 @@ def model_notes(model: Anatomy, parts: dict[str, Part], rule: Rule) -> tuple[str
     if not rule.scales_width:
         return ()
     notes = []
-    gains = [
-        name
-        for name, weight in model.weights.items()
-        if "Norm" in type(model.modules[parent_of(name)]).__name__
-        and last_part(name) != "bias"
-        and weight.requires_grad
-    ]
+    gains = [name for name, w in model.weights.items() if model.is_gain(name) and w.requires_grad]
     if gains:
         notes.append(
             f"Learned norm gains, such as {any_layer(gains[0])}, moved the best rate with width "
@@ -40,7 +35,7 @@ def model_notes(model: Anatomy, parts: dict[str, Part], rule: Rule) -> tuple[str
         )
     if not rule.branch_multiplier and any(part.growth.depth != 1 for part in parts.values()):
         notes.append('The depth differs from the base\'s, which takes rule="completep".')
-    attends = any("attention" in type(part).__name__.lower() for part in model.modules.values())
+    attends = any(re.search("attn|attention|qkv|q_proj", name, re.I) for name in model.weights)
     if attends and not head_sizes(model):
         notes.append(
             "The attention states no head_dim or n_head, so its scale is left alone. That is "

@@ -38,8 +38,8 @@ def _alike(ratio: float, *sizes: int) -> bool:
 
 
 def base_spreads(base: Anatomy, model: Anatomy) -> dict[str, Spread]:
-    """By the model's names. A base on the meta device has no values to measure."""
-    if any(weight.is_meta for weight in base.weights.values()):
+    """By the model's names. A base that is trained, or on the meta device, has no draw to show."""
+    if any(weight.is_meta for weight in base.weights.values()) or _base_is_trained(base, model):
         if not hasattr(base.model, "from_pretrained") or not hasattr(base.model, "post_init"):
             return _inferred_spreads(base, model)
         with torch.device("cpu"), torch.random.fork_rng(devices=[]):
@@ -48,23 +48,53 @@ def base_spreads(base: Anatomy, model: Anatomy) -> dict[str, Spread]:
     return {name: measured[base.counterpart(name)] for name in model.weights}
 
 
+def _is_torch_default(model: Anatomy, name: str) -> bool:
+    """Uniform within 1/sqrt(fan-in)."""
+    weight, bound = model.weights[name], model.fans(_matrix_of(name))[0] ** -0.5
+    rms = _spread(weight).rms
+    bounded = rms > 0 and bool(weight.detach().abs().max() <= 1.01 * bound)
+    return bounded and _alike(rms * math.sqrt(3) / bound, weight.numel())
+
+
+def _matrix_of(name: str) -> str:
+    return f"{parent_of(name)}.weight" if last_part(name) == "bias" else name
+
+
+def _shows_training(model: Anatomy) -> bool:
+    return any(
+        getattr(weight, "_is_hf_initialized", False)  # set by from_pretrained
+        or (model.is_gain(name) and _spread(weight).constant is None)
+        for name, weight in model.weights.items()
+    )
+
+
+def _base_is_trained(base: Anatomy, model: Anatomy) -> bool:
+    if _shows_training(base):
+        return True
+    # With no gains to go by: it has left torch's default draw, which the model still has.
+    name = next((name for name in model.weights if not model.is_vector(name)), None)
+    if name is None or model.weights[name].is_meta or model.weights[name].numel() < 256:
+        return False
+    return _is_torch_default(model, name) and not _is_torch_default(base, base.counterpart(name))
+
+
 def _inferred_spreads(base: Anatomy, model: Anatomy) -> dict[str, Spread]:
     """Tell from the model's own weights whether its code draws by fan-in or with a constant."""
     if any(weight.is_meta for weight in model.weights.values()):
         raise InputError(
-            "The model and its base are both on the meta device, so nothing shows how they are "
-            "initialized. Build the base on the CPU."
+            "The model is on the meta device, and its base is too or has been trained, so nothing "
+            "shows how they are initialized. Build a new base on the CPU."
         )
     spreads = {name: _spread(weight) for name, weight in model.weights.items()}
     custom = {}
     for name, own in dict(spreads).items():
-        matrix = f"{parent_of(name)}.weight" if last_part(name) == "bias" else name
+        matrix = _matrix_of(name)
         if own.constant is not None or matrix not in spreads or model.is_vector(matrix):
             continue
         fan_in, base_fan_in = model.fans(matrix)[0], base.fans(base.counterpart(matrix))[0]
-        bounded = model.weights[name].detach().abs().max() <= 1.01 / math.sqrt(fan_in)
-        if bounded and _alike(own.rms * math.sqrt(3 * fan_in), own.size):  # torch's default
-            spreads[name] = Spread(own.rms * math.sqrt(fan_in / base_fan_in), own.size)
+        if _is_torch_default(model, name):
+            in_base = Spread(own.rms * math.sqrt(fan_in / base_fan_in), own.size)
+            spreads[name] = spreads[model.first_names[name]] = in_base
         elif fan_in != base_fan_in:
             custom[name] = own
     # A constant is a round number, such as 0.02. Only large matrices are measured well enough.
@@ -77,15 +107,16 @@ def _inferred_spreads(base: Anatomy, model: Anatomy) -> dict[str, Spread]:
     ):
         name = next(iter(custom))
         raise InputError(
-            f"The base is on the meta device, and the spread of {name} ({custom[name].rms:.3g}) "
-            "does not show how it depends on width. Build the base on the CPU."
+            f"The base is trained or on the meta device, and the spread of {name}, "
+            f"{custom[name].rms:.3g}, does not show how it depends on width. Build a new base on "
+            "the CPU, or pass init=False to keep loaded weights."
         )
     return spreads
 
 
 def looks_loaded(model: Anatomy, spreads: dict[str, Spread], folded: Container[str]) -> bool:
     """Whether the weights came from from_pretrained, or gains and biases have left their start."""
-    if any(getattr(weight, "_is_hf_initialized", False) for weight in model.weights.values()):
+    if _shows_training(model):
         return True
     starts = {
         name: spread.constant for name, spread in spreads.items() if spread.constant is not None
@@ -104,30 +135,31 @@ def _factors(model: Anatomy, parts: dict[str, Part], rule: Rule) -> dict[str, fl
 
 def rescale(model: Anatomy, spreads: dict[str, Spread], parts: dict[str, Part], rule: Rule) -> None:
     """Scale the model's own draw, which keeps its kind of distribution and its seed."""
-    for name, factor in _factors(model, parts, rule).items():
-        base, layer = spreads[name], parts.get(f"{parent_of(name)}.weight", parts[name])
-        is_bias = last_part(name) == "bias" and layer.role != "vector"
-        if base.constant is not None or (parts[name].role == "vector" and not is_bias):
-            continue
-        growth, own = layer.growth, _spread(model.weights[name])
-        if own.rms == 0 or (growth.fan_in == growth.fan_out == growth.depth == 1):
-            continue
-        # The base is a small sample: take the exact ratio where a usual scheme explains it.
-        ratio = own.rms / base.rms
-        by_depth = (1, growth.depth**-0.5)
-        schemes = [(wide * deep, deep) for wide in (1, growth.fan_in**-0.5) for deep in by_depth]
-        exact, deep = min(schemes, key=lambda scheme: abs(math.log(ratio / scheme[0])))
-        if _alike(ratio / exact, base.size, own.size):
-            # GPT-2 shrinks some matrices with depth. That stays unless the rule has its own way.
-            kept = not rule.branch_multiplier and not _drawn_by_fan_in(model.weights[name], own)
-            ratio = exact / deep if kept else exact
+    factors, drawn = _factors(model, parts, rule), {}
+    for name in factors:
+        layer = parts.get(_matrix_of(name), parts[name])
+        grew = (layer.growth.fan_in, layer.growth.fan_out, layer.growth.depth) != (1, 1, 1)
+        if grew and layer.role != "vector" and spreads[name].constant is None:
+            drawn[name] = _spread(model.weights[name]), layer.growth
+    ratios = {name: own.rms / spreads[name].rms for name, (own, _) in drawn.items() if own.rms}
+    ignores_fan_in = any(
+        parts[name].growth.fan_in != 1 and _alike(ratio, spreads[name].size)
+        for name, ratio in ratios.items()
+    )
+    for name, ratio in ratios.items():
+        own, growth = drawn[name]
+        # The base is a small sample: take the exact ratio where a usual scheme explains it. If
+        # width and depth grew alike, two schemes do, and the first is taken.
+        by_width = [1.0, growth.fan_in**-0.5]
+        if not ignores_fan_in or _is_torch_default(model, name):
+            by_width.reverse()
+        schemes = [(wide, deep) for wide in by_width for deep in (1, growth.depth**-0.5)]
+        wide, deep = min(schemes, key=lambda scheme: abs(math.log(ratio / math.prod(scheme))))
+        exact = _alike(ratio / (wide * deep), spreads[name].size, own.size)
+        # GPT-2 shrinks some matrices with depth. That stays unless the rule has its own way.
+        undone = wide * (deep if rule.branch_multiplier else 1) if exact else ratio
         with torch.no_grad():
-            model.weights[name].mul_(factor / ratio)
-
-
-def _drawn_by_fan_in(weight: Tensor, spread: Spread) -> bool:
-    """torch's default is uniform, and schemes that follow depth are normal."""
-    return bool(weight.detach().abs().max() < 1.9 * spread.rms)
+            model.weights[name].mul_(factors[name] / undone)
 
 
 def draw(model: Anatomy, spreads: dict[str, Spread], parts: dict[str, Part], rule: Rule) -> None:
@@ -137,7 +169,7 @@ def draw(model: Anatomy, spreads: dict[str, Spread], parts: dict[str, Part], rul
         for module in model.modules.values():  # for buffers, such as rotary frequencies
             if next(module.buffers(recurse=False), None) is not None:
                 if hasattr(module, "reset_parameters"):
-                    module.reset_parameters()  # type: ignore[operator]
+                    module.reset_parameters()
                 if own_init:
                     own_init(module)
         for name, factor in _factors(model, parts, rule).items():

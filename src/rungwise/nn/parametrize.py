@@ -77,7 +77,7 @@ class Parametrized:
             factors = factors_for(
                 self._applied.rule, part.role, part.growth, optimizer, muon_scaling
             )
-            settings = {
+            settings: dict[str, Any] = {
                 "lr": lr * factors.lr,
                 "weight_decay": weight_decay * factors.weight_decay,
                 "role": part.role,

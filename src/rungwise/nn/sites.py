@@ -10,11 +10,11 @@ from torch import nn
 
 from rungwise.core.errors import InputError
 from rungwise.core.parametrization import Rule, factors_for
-from rungwise.nn.anatomy import Anatomy, Part, any_layer, last_part, matching, parent_of
+from rungwise.nn.anatomy import Anatomy, Part, any_layer, is_norm, last_part, matching, parent_of
 from rungwise.nn.multipliers import Factor, Fold, Multiplier, Wiring
 
 _HEAD_SIZES = "qk_head_dim", "head_dim", "head_size", "d_head", "dim_head", "attention_head_size"
-_HEAD_COUNTS = "n_head", "n_heads", "num_heads", "num_attention_heads", "heads", "nhead"
+_HEAD_COUNTS = "n_head", "n_heads", "num_heads", "num_attention_heads", "heads", "nhead", "nh"
 _SCALES = "scaling", "scale", "softmax_scale", "attention_scale", "attn_scale"
 _QUERY_NORMS = "q_norm", "q_layernorm", "query_layernorm"
 _QUERIES = "q_proj", "q_b_proj", "wq", "query", "c_q", "to_q", "q"
@@ -90,17 +90,13 @@ def _final_norm(model: Anatomy, parts: dict[str, Part]) -> str | None:
     if len(others) != 1 or sum(parts[name].role == "head" for name in outside) != 1:
         return None
     (norm,) = others
-    return norm if _is_norm(model.modules[norm]) and "emb" not in last_part(norm) else None
-
-
-def _is_norm(module: nn.Module) -> bool:
-    return "norm" in type(module).__name__.lower()
+    return norm if is_norm(model.modules[norm]) and "emb" not in last_part(norm) else None
 
 
 def _fold_output(wiring: Wiring, model: Anatomy, module_name: str, factor: Factor) -> None:
     """Fold a factor on a layer's output into its weight and bias."""
     module, names = model.modules[module_name], model.inside(module_name)
-    if not _is_norm(module) and sum(not model.is_vector(name) for name in names) > 1:
+    if not is_norm(module) and sum(not model.is_vector(name) for name in names) > 1:
         names = [name for name in names if _BRANCH_END.search(name.removesuffix("_bias"))]
         names += [bias for name in names if (bias := name[:-6] + "bias") in model.weights]
     if not names:
@@ -109,9 +105,10 @@ def _fold_output(wiring: Wiring, model: Anatomy, module_name: str, factor: Facto
             "gain, or keep that size as in the base."
         )
     for name in names:
-        gain = _is_norm(module) and "bias" not in last_part(name)
         axis = -1 if model.is_vector(name) or model.is_transposed(name) else 0
-        wiring.folds[name] = Fold(factor, axis, _gain_offset(module) if gain else 0.0)
+        wiring.folds[name] = Fold(
+            factor, axis, _gain_offset(module) if model.is_gain(name) else 0.0
+        )
 
 
 def _gain_offset(norm: nn.Module) -> float:
@@ -170,12 +167,17 @@ def _wire_attention(wiring: Wiring, model: Anatomy, base: Anatomy, rule: Rule) -
         value = ratio**rule.head_size_exponent / present
         if math.isclose(value, 1):
             continue
+        if isinstance(attention := model.modules[name], nn.MultiheadAttention):
+            wiring.multipliers.append(Multiplier(name, Factor(value), on_input=True))
+            weight = "q_proj_weight" if attention.in_proj_weight is None else "in_proj_weight"
+            queries = Factor(value, attention.embed_dim, 3 * attention.embed_dim)
+            wiring.folds[f"{name}.{weight}"] = Fold(queries, axis=0)
+            continue
         query, factor = _query_site(model, name, size, value)
         _fold_output(wiring, model, query, factor)
         if own:
-            module = model.modules[name]
-            attribute = next(key for key in _SCALES if _number(module, [key]))
-            wiring.attributes[f"{name}.{attribute}"] = getattr(module, attribute) * value
+            attribute = next(key for key in _SCALES if _number(attention, [key]))
+            wiring.attributes[f"{name}.{attribute}"] = getattr(attention, attribute) * value
         else:
             wiring.multipliers.append(Multiplier(query, factor))
 
@@ -186,8 +188,9 @@ def _query_site(model: Anatomy, name: str, head_size: int, value: float) -> tupl
         return query, Factor(value)
     fused = _child(model, name, _FUSED_QUERIES)
     ends = [key for key in model.inside(name) if _BRANCH_END.search(key)]
-    if fused and ends:
-        rows, query_rows = model.fans(f"{fused}.weight")[1], model.fans(ends[0])[0]
+    if fused and f"{fused}.weight" in model.weights:
+        rows = model.fans(f"{fused}.weight")[1]
+        query_rows = model.fans(ends[0])[0] if ends else rows // 3
         if last_part(fused) != "query_key_value":
             return fused, Factor(value, query_rows, rows)
         kv_heads = (rows - query_rows) // (2 * head_size)  # GPT-NeoX and Falcon interleave by these
@@ -224,7 +227,7 @@ def _branch_ends(model: Anatomy, block: str) -> list[str]:
     for name in model.inside(block):
         if not model.is_vector(name):
             by_child.setdefault(name.removeprefix(f"{block}.").split(".")[0], []).append(name)
-    ends = []
+    ends: list[str] = []
     for child, names in by_child.items():
         module = model.modules.get(f"{block}.{child}")
         found = [parent_of(name) for name in names if _BRANCH_END.search(name)]
