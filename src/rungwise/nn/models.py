@@ -138,7 +138,8 @@ def _from_config(path: Path) -> ModelBuilder:
         head_size = head_size or config.hidden_size // config.num_attention_heads
         native = config.hidden_size, config.num_hidden_layers, head_size, config.vocab_size
     except Exception as error:
-        raise InputError(f"{path} is not a transformer's config: {error}") from error
+        reason = " ".join(str(error).split())
+        raise InputError(f"{path} is not a transformer's config: {reason}") from error
     if not all(isinstance(size, int) and size > 0 for size in native):
         raise InputError(f"{path}: width, depth, head size and vocabulary are {native}. Fix them.")
     accepts = frozenset((*SIZES, "kv_heads", "max_experts"))
