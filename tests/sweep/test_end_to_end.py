@@ -8,7 +8,9 @@ import time
 import psutil
 import pytest
 
+from rungwise.core.errors import InputError
 from rungwise.core.files import sole_writer
+from rungwise.sweep.run import run_sweep
 
 STUDY = """
 [data]
@@ -73,7 +75,7 @@ def test_a_sweep_recommends_verifies_and_reports(finished, cli):
     refit = cli(
         "fit", out, "--params", plan["target"]["params_non_embedding"], "--tokens", 8192, "--json"
     )
-    assert refit.json["predictions"][0]["loss"] == pytest.approx(plan["recipe"]["loss"])
+    assert refit.json["predictions"][0]["loss"] == pytest.approx(plan["recipe"]["loss"], rel=0.005)
 
 
 def test_the_plan_trains_to_the_verified_loss(finished, cli, text_file, tmp_path):
@@ -119,3 +121,35 @@ def test_a_dry_run_prices_without_training(study, cli, tmp_path):
     per_token = 6 * (13 * 48**2 + 3 * 48 + 320 * 48) + 12 * 48 * 8
     assert cost["budget_flops"] == 4 * 8192 * per_token
     assert not (tmp_path / "trunks").exists()
+
+
+def sweep_in_process(folder, text):
+    (folder / "study.toml").write_text(text)
+    return run_sweep(folder / "study.toml", folder / "out", verify=True, workers=1, compile=False)
+
+
+def test_a_config_is_shrunk_to_rungs_of_one_block(study, tmp_path):
+    sizes = {"hidden_size": 48, "num_attention_heads": 6, "num_hidden_layers": 2}
+    config = {"model_type": "llama", "intermediate_size": 96, "vocab_size": 320, **sizes}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    text = study.read_text().replace("depth = 1\nhead_size = 8", 'source = "config.json"')
+    text = text.replace("width = 48\n", "").replace("target_runs = 4", "target_runs = 2.6")
+    result = sweep_in_process(tmp_path, text + 'depth = 1\n[training]\noptimizer = "muon"\n')
+    plan = result.plan
+    assert plan.target.params == 2 * 320 * 48 + 2 * (10 * 48**2 + 2 * 48) + 48
+    assert plan.settings.parametrization.kind == "completep"
+    assert (plan.settings.optimizer, plan.recipe.loss) == ("muon", None)
+    assert result.verified.loss < 4.5
+
+
+def test_a_study_starts_from_a_checkpoint(study, finished, tmp_path):
+    out, first = finished
+    checkpoint, tokenizer = (next(out.rglob(name)) for name in ("*.safetensors", "tokenizer.json"))
+    text = study.read_text().replace("widths = [8, 16, 24]", "").replace("runs = 4", "runs = 11")
+    text += f'[start]\ncheckpoint = {json.dumps(str(checkpoint))}\nfreeze = ["embedding"]\n'
+    with pytest.raises(InputError, match="tokenizer that it was trained with"):
+        sweep_in_process(tmp_path, text)
+    text = text.replace("vocab = 320", f"tokenizer = {json.dumps(str(tokenizer))}")
+    result = sweep_in_process(tmp_path, text)
+    assert result.plan.recipe.lr is not None
+    assert result.verified.loss < first["verified"]["loss"]

@@ -5,7 +5,23 @@ import sys
 import typer
 from pydantic import ValidationError
 
-from rungwise.cli import export, fit, laws, plan, schedule, suggest, sweep, train, transfer
+from rungwise.cli import (
+    check,
+    compare,
+    curve,
+    doctor,
+    downstream,
+    export,
+    fit,
+    laws,
+    plan,
+    schedule,
+    sparsity,
+    suggest,
+    sweep,
+    train,
+    transfer,
+)
 from rungwise.core.errors import InputError, RunError
 from rungwise.core.records import describe_invalid
 
@@ -16,7 +32,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for commands in (plan, laws, transfer, schedule, fit, suggest, sweep, train, export):
+_BEFORE_ANY_RUN = plan, laws, transfer, schedule, export
+_FROM_RUNS = fit, suggest, compare, sparsity, downstream, curve, doctor
+_WITH_TORCH = sweep, train, check
+for commands in (*_BEFORE_ANY_RUN, *_FROM_RUNS, *_WITH_TORCH):
     app.add_typer(commands.app)
 
 

@@ -46,7 +46,7 @@ class Record(BaseModel):
         changes = []
         for key, old in self:
             new = getattr(other, key, None)
-            if isinstance(old, Record) and type(old) is type(new):
+            if isinstance(old, Record) and isinstance(new, type(old)):
                 changes += [f"{key}.{change}" for change in old.differences(new)]
             elif old != new:
                 changes.append(f"{key} was {old}, now {new}")

@@ -15,11 +15,11 @@ from rungwise.corpus.tokens import MANIFEST, Corpus, Manifest
 PREPARATION_VERSION = 1  # raise it when the same sources would give other ids
 
 
-def prepare_corpus(spec: DataSpec, cache_dir: Path) -> Corpus:
+def prepare_corpus(spec: DataSpec, cache_dir: str | Path) -> Corpus:
     """Tokenize text or check token files, unless `cache_dir` has them from these very sources."""
     files, validation_files = find_files(spec.paths), find_files(spec.validation_paths)
     tokenizer_file = _tokenizer_file(spec)
-    store = cache_dir.absolute() / _sources_key(spec, files, validation_files, tokenizer_file)
+    store = Path(cache_dir).absolute() / _sources_key(spec, files, validation_files, tokenizer_file)
     # Allowing more epochs changes no id, so it gets a manifest of its own over the same files.
     directory = store / f"max-epochs-{spec.max_epochs}"
     store.mkdir(parents=True, exist_ok=True)

@@ -23,6 +23,7 @@ from rungwise.core.errors import InputError, RunError
 from rungwise.core.trial import Precision, Trial, TrunkFiles
 
 ATTEMPTS = 3  # per trunk, when its worker is killed
+_STEP_FLOPS_PER_THREAD = 10**10  # on less, threads mostly wait for each other
 _POLL_SECONDS = 0.5
 _SPAWN = multiprocessing.get_context("spawn")
 
@@ -35,7 +36,7 @@ class Job:
     trials: Sequence[Trial]
     files: TrunkFiles
     corpus_directory: Path
-    is_target: bool = False  # trained alone, on all cores, and its weights are kept
+    is_target: bool = False  # trained alone, on the cores that it can use, and its weights are kept
 
 
 class Workers:
@@ -116,7 +117,9 @@ class Workers:
 
     def _submit(self, slot: int, job: Job) -> Future[None]:
         self._tokens_seen[slot] = 0
-        threads = min(self.count, _cores()) if job.is_target else 1
+        step_flops = job.trials[0].flops // job.trials[0].recipe.steps
+        useful = max(1, step_flops // _STEP_FLOPS_PER_THREAD) if job.is_target else 1
+        threads = min(useful, self.count, _cores())
         try:
             return self._pool(slot).submit(_train, job, slot, threads, self._compile)
         except BrokenProcessPool as error:  # it died while idle

@@ -5,7 +5,7 @@ decides as k nears 0. Coefficient arrays hold (ln E, ln A, ln B, alpha, beta, k)
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -15,6 +15,8 @@ LN_E, LN_A, LN_B, ALPHA, BETA, K = range(6)
 NO_FLOOR = -30.0
 BOUNDS = np.array([NO_FLOOR, -20, -20, 0.01, 0.01, 0.01]), np.array([1.0, 5, 5, 2, 2, 2])
 _CONSTRAINT_PRECISION = 1e12
+_EARLY_TO_ORDINARY_TOKENS = 1e7, 3e8
+_EARLY_LN_E, _EARLY_DRIFT = -1.4, 0.012
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,3 +119,24 @@ FORMS = {
     # Muennighoff et al. 2023 (arXiv:2305.16264), in effective parameters and tokens.
     "repeated-data": Form(name_coefficients=_repeated, tied=(ALPHA, BETA)),
 }
+
+
+def form_for(law: str, longest_tokens: float) -> Form:
+    """The default's prior describes models of ordinary scale, and gives way on very short runs.
+
+    Those are far from their floor, and still gain abilities in steps, such as copying from the
+    context, that no smooth law foresees.
+    """
+    form = FORMS.get(law, FORMS["default"])
+    if not form.for_extrapolation:
+        return form
+    lengths, place = np.log(_EARLY_TO_ORDINARY_TOKENS), np.log(longest_tokens)
+
+    def blend(early: float, ordinary: float) -> float:
+        return float(np.interp(place, lengths, [early, ordinary]))
+
+    return replace(
+        form,
+        centre=(blend(_EARLY_LN_E, form.centre[LN_E]), *form.centre[1:]),
+        drift=blend(_EARLY_DRIFT, form.drift),
+    )

@@ -12,7 +12,7 @@ from rungwise.core.records import Record
 from rungwise.core.runs import Floats, RunTable
 from rungwise.fit.loss.cells import MAX_CELLS, best_cells, implausible, thin
 from rungwise.fit.loss.design import FEWEST_CELLS, Design, describe_run
-from rungwise.fit.loss.forms import FORMS, optimal_log_params
+from rungwise.fit.loss.forms import FORMS, form_for, optimal_log_params
 from rungwise.fit.loss.frontier import Frontier, fit_frontier
 from rungwise.fit.loss.repetition import unique_tokens
 from rungwise.fit.loss.surface import Surface, fit_surface, fit_with_repeats, is_single_epoch
@@ -150,7 +150,7 @@ def fit_loss(table: RunTable, *, law: str = "default", seed: int = 0) -> LossFit
     cells, caveats = _usable_cells(table, law == "repeated-data", rng)
     frontier = fit_frontier(cells, law, rng) if law in FRONTIER_LAWS else None
     cells = frontier.optima if frontier else cells
-    form = FORMS.get(law, FORMS["default"])
+    form = form_for(law, float(cells.tokens.max()))
 
     def fit(subset: RunTable) -> Surface | None:
         if law != "repeated-data":
