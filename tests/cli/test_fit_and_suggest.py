@@ -122,3 +122,19 @@ def test_a_rehearsal_reports_each_laboratory(cli):
     words = ("suggest", *TARGET, "--budget", "1e19", "--laboratories", "2", "--rehearse", "--json")
     rehearsal = cli(*words).json
     assert len(rehearsal["regrets"]) == 2 and rehearsal["rounds"] <= 13
+
+
+def test_unique_tokens_predict_the_loss_on_repeated_data(cli, write):
+    def truth(n, d, unique):
+        worth = unique * (1 + 15 * (1 - np.exp((1 - d / unique) / 15)))
+        return 1.8 + 500 / n**0.35 + 1500 / worth**0.35
+
+    grids = np.meshgrid([2e7, 5e7, 1e8], [2e9, 5e9, 2e10], [1, 4, 16, 40])
+    n, unique, epochs = map(np.ravel, grids)
+    columns = {"params": n, "tokens": unique * epochs, "unique_tokens": unique}
+    runs = write(pd.DataFrame({**columns, "loss": truth(n, unique * epochs, unique)}))
+    ask = ("fit", runs, "--params", "100M", "--tokens", "100B", "--json", "--unique-tokens")
+    for given, used in ((2e9, 2e9), (1e12, 1e11)):
+        (run,) = cli(*ask, int(given), "--loss-law", "repeated-data").json["predictions"]
+        assert run["loss"]["value"] == pytest.approx(truth(1e8, 1e11, used), rel=0.005)
+    assert "--loss-law repeated-data" in cli(*ask, "2B").stderr

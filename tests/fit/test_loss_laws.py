@@ -215,3 +215,14 @@ def test_any_table_gives_an_ordered_interval_or_a_reason(rows, law):
     found = fit.predict(5e9, 1e11)
     assert found.low <= found.value <= found.high if found else fit.refusal(5e9, 1e11)
     assert (best := fit.compute_optimal(1e21)) is None or best.params.low > 0
+
+
+def test_seeds_are_averaged_but_for_one_that_blew_up():
+    runs = ladder()
+    table = RunTable.of(
+        params=np.tile(runs.params, 3),
+        tokens=np.tile(runs.tokens, 3),
+        loss=np.outer([0.99, 1.01, 2], runs.loss).ravel(),
+        extra={"seed": np.repeat([0, 1, 2], len(runs))},
+    )
+    assert sorted(cell.loss for cell in fit_loss(table).cells) == pytest.approx(sorted(runs.loss))

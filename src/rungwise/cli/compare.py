@@ -5,9 +5,20 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rungwise.cli import fit
 from rungwise.cli.common import JsonFlag, print_json
 from rungwise.cli.decide import ReportOption, RunsArgument, print_answer, write_report
+from rungwise.cli.tables import (
+    ColumnOption,
+    ParamsOption,
+    SeedOption,
+    SetOption,
+    TokensOption,
+    WhereOption,
+    print_reading,
+    read_tables,
+    read_wanted,
+    require_separate,
+)
 from rungwise.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -24,38 +35,38 @@ def compare(
         typer.Option(metavar="COLUMN", help="Names the variants. Default: variant, or each file."),
     ] = None,
     baseline: Annotated[str | None, typer.Option(help="The variant to measure against.")] = None,
-    params: fit.ParamsOption = None,
-    tokens: fit.TokensOption = None,
-    column: fit.ColumnOption = None,
-    where: fit.WhereOption = None,
-    constant: fit.SetOption = None,
-    seed: fit.SeedOption = 0,
+    params: ParamsOption = None,
+    tokens: TokensOption = None,
+    column: ColumnOption = None,
+    where: WhereOption = None,
+    constant: SetOption = None,
+    seed: SeedOption = 0,
     report: ReportOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Compare optimizers, architectures, schedules or data, each at its own best settings."""
-    from rungwise.decide.columns import mixture_caveats
+    from rungwise.decide.columns import remaining_caveats
     from rungwise.decide.compare import compare_variants
     from rungwise.decide.summary import comparison_summary
     from rungwise.readers.columns import find_column
     from rungwise.readers.tables import groups
 
-    fit._require_separate([report], [*runs])
-    wanted = fit.read_wanted(None, params, tokens, None)
-    reading = fit.read_tables(runs, column, where, constant)
+    require_separate([report], [*runs])
+    wanted = read_wanted(None, params, tokens, None)
+    reading = read_tables(runs, column, where, constant)
     tables: dict[str, RunTable]
     if by or len(runs) == 1 or find_column("variant", list(reading.table.extra)):
         if not by and not find_column("variant", list(reading.table.extra)):
             raise InputError("Name the column that holds the variants, as in --by optimizer.")
         tables = groups(reading.table, by or "variant")
     else:
-        each = (fit.read_tables([path], column, where, constant).table for path in runs)
+        each = (read_tables([path], column, where, constant).table for path in runs)
         tables = dict(zip(_names(runs), each, strict=True))
     unnamed = tables.pop("", ())
     target = None if wanted is None else (wanted.params[0], wanted.tokens[0])
     found = compare_variants(tables, baseline=baseline, target=target, seed=seed)
     caveats = [f"{len(unnamed)} runs name no variant and are left out."] * bool(len(unnamed))
-    caveats += mixture_caveats(reading, tables.values())
+    caveats += remaining_caveats(reading, tables.values())
     found = found.replace(caveats=(*caveats, *found.caveats))
     if report:
         from rungwise.report.decide.sections import comparison_section
@@ -64,7 +75,7 @@ def compare(
     if as_json:
         print_json({**found.model_dump(mode="json"), "reading": reading.summary()})
         return
-    fit.print_reading(reading)
+    print_reading(reading)
     print_answer(comparison_summary(found), found.caveats, report)
 
 

@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rungwise.cli import fit, plan
+from rungwise.cli import plan
 from rungwise.cli.common import JsonFlag, count_option, print_json
 from rungwise.cli.decide import ReportOption, print_answer, write_report
+from rungwise.cli.tables import ColumnOption, parse_pairs, require_separate
 from rungwise.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def curve(
     decay_curve: plan.DecayCurve = None,
     floor: plan.Floor = None,
     law: Annotated[str, typer.Option(help="default, multi-power or annealing.")] = "default",
-    column: fit.ColumnOption = None,
+    column: ColumnOption = None,
     report: ReportOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -45,8 +46,8 @@ def curve(
     from rungwise.decide.decay import decay_now, recommend_decay
     from rungwise.decide.summary import curve_summary
 
-    fit._require_separate([report], [*curves, predict])
-    columns = fit._pairs("--column", column)
+    require_separate([report], [*curves, predict])
+    columns = parse_pairs("--column", column)
     choice = {
         "name": schedule,
         "decay_share": decay_share,

@@ -4,9 +4,18 @@ from typing import Annotated
 
 import typer
 
-from rungwise.cli import fit
 from rungwise.cli.common import JsonFlag, count_option, print_json
 from rungwise.cli.decide import ReportOption, RunsArgument, print_answer, write_report
+from rungwise.cli.tables import (
+    ColumnOption,
+    SeedOption,
+    SetOption,
+    WhereOption,
+    parse_pairs,
+    print_reading,
+    read_tables,
+    require_separate,
+)
 from rungwise.core.errors import InputError
 
 app = typer.Typer()
@@ -24,10 +33,10 @@ def downstream(
         list[str] | None,
         typer.Option(metavar="TASK=SHARE", help="What guessing scores: my_task=0.25."),
     ] = None,
-    column: fit.ColumnOption = None,
-    where: fit.WhereOption = None,
-    constant: fit.SetOption = None,
-    seed: fit.SeedOption = 0,
+    column: ColumnOption = None,
+    where: WhereOption = None,
+    constant: SetOption = None,
+    seed: SeedOption = 0,
     report: ReportOption = None,
     as_json: JsonFlag = False,
 ) -> None:
@@ -35,9 +44,9 @@ def downstream(
     from rungwise.decide.downstream import forecast_accuracy
     from rungwise.decide.summary import downstream_summary
 
-    fit._require_separate([report], [*runs])
-    levels = {name: _share(text) for name, text in fit._pairs("--chance", chance).items()}
-    reading = fit.read_tables(runs, column, where, constant)
+    require_separate([report], [*runs])
+    levels = {name: _share(text) for name, text in parse_pairs("--chance", chance).items()}
+    reading = read_tables(runs, column, where, constant)
     found = forecast_accuracy(
         reading.table, params, tokens, tasks=task or (), chance=levels, seed=seed
     )
@@ -49,7 +58,7 @@ def downstream(
     if as_json:
         print_json({**found.model_dump(mode="json"), "reading": reading.summary()})
         return
-    fit.print_reading(reading)
+    print_reading(reading)
     print_answer(downstream_summary(found), found.caveats, report)
 
 

@@ -14,7 +14,22 @@ from rungwise.cli.common import (
     print_list,
     print_table,
 )
-from rungwise.core.counts import format_count, parse_count
+from rungwise.cli.tables import (
+    ColumnOption,
+    ParamsOption,
+    PriorOption,
+    SeedOption,
+    SetOption,
+    TargetsOption,
+    TokensOption,
+    WhereOption,
+    flops_option,
+    print_reading,
+    read_tables,
+    read_wanted,
+    require_separate,
+)
+from rungwise.core.counts import format_count
 from rungwise.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -25,41 +40,6 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-ColumnOption = Annotated[
-    list[str] | None,
-    typer.Option("--column", metavar="NAME=COLUMN", help='Map a column: loss="smooth loss".'),
-]
-WhereOption = Annotated[
-    list[str] | None,
-    typer.Option("--where", metavar="FILTER", help='Keep rows: optimizer=adamw, "params<5e8".'),
-]
-SetOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="NAME=VALUE", help="Fill a missing column: seq_len=2048."),
-]
-PriorOption = Annotated[
-    str,
-    typer.Option(help="published; none, to use no published law; or mup, if lr is a base rate."),
-]
-ParamsOption = Annotated[int | None, count_option("The target's size, counted as in the table.")]
-TokensOption = Annotated[int | None, count_option("The target's training tokens.")]
-TargetsOption = Annotated[
-    Path | None, typer.Option("--targets", help="A table of targets: params and tokens.")
-]
-SeedOption = Annotated[int, typer.Option(min=0, help="Of the random draws.")]
-
-
-def flops_option(help: str) -> Any:
-    """Like a count, but a share of some total need not be whole."""
-
-    def parse(text: str) -> float:
-        try:
-            return float(text)
-        except ValueError:
-            return float(parse_count(text))
-
-    return typer.Option(parser=parse, metavar="FLOPS", help=help)
-
 
 @app.command()
 def fit(
@@ -69,6 +49,9 @@ def fit(
     targets: TargetsOption = None,
     flops: Annotated[float | None, flops_option("A budget to split into size and tokens.")] = None,
     batch_tokens: Annotated[int | None, count_option("Give the recipe at this batch.")] = None,
+    unique_tokens: Annotated[
+        int | None, count_option("The target's distinct tokens, for --loss-law repeated-data.")
+    ] = None,
     column: ColumnOption = None,
     where: WhereOption = None,
     constant: SetOption = None,
@@ -95,7 +78,7 @@ def fit(
     from rungwise.fit.result import fit_runs
     from rungwise.readers.tables import groups
 
-    _require_separate(outputs=[save, report], inputs=[*runs, targets])
+    require_separate(outputs=[save, report], inputs=[*runs, targets])
     if by and (save or report):
         raise InputError("--save and --report take one fit. Pick the group with --where, not --by.")
     reading = read_tables(runs, column, where, constant)
@@ -103,7 +86,9 @@ def fit(
 
     def solve(table: "RunTable") -> "Answer":
         fitted = fit_runs(table, prior=prior, method=method, loss_law=loss_law, seed=seed)
-        return answer(fitted, wanted, flops=flops, batch_tokens=batch_tokens)
+        return answer(
+            fitted, wanted, flops=flops, batch_tokens=batch_tokens, unique_tokens=unique_tokens
+        )
 
     if by:
         outcomes = {
@@ -130,66 +115,6 @@ def fit(
     written = [f"Wrote {path}." for path in (save, report) if path]
     ask = "Name a target with --params and --tokens, or a budget with --flops."
     print_list("Next", [*written, *([] if result.predictions else [ask])])
-
-
-def read_tables(
-    paths: list[Path],
-    column: list[str] | None,
-    where: list[str] | None,
-    constant: list[str] | None,
-    *,
-    require_loss: bool = True,
-) -> "Reading":
-    from rungwise.readers.tables import read_runs
-
-    return read_runs(
-        *paths,
-        columns=_pairs("--column", column),
-        where=where or (),
-        constants=_pairs("--set", constant),
-        require_loss=require_loss,
-    )
-
-
-def read_wanted(
-    targets: Path | None, params: int | None, tokens: int | None, table: "RunTable | None"
-) -> "RunTable | None":
-    from rungwise.core.runs import RunTable
-    from rungwise.readers.tables import read_targets
-
-    if targets and (params, tokens) != (None, None):
-        raise InputError("Give either --targets, or --params and --tokens.")
-    if targets:
-        return read_targets(targets, "params" if table is None else table.params_convention)
-    if params is None and tokens is None:
-        return None
-    if params is None or tokens is None:
-        raise InputError("A target needs both --params and --tokens.")
-    return RunTable.of(params=float(params), tokens=float(tokens))
-
-
-def print_reading(reading: "Reading") -> None:
-    columns = "; ".join(dict.fromkeys(map(str, reading.columns)))
-    print(f"Read {len(reading.table):,} runs: {columns}".removesuffix(": "))
-    print_list("Set aside", map(str, reading.set_aside))
-
-
-def _pairs(option: str, texts: list[str] | None) -> dict[str, str]:
-    pairs = {}
-    for text in texts or ():
-        name, _, value = (part.strip() for part in text.partition("="))
-        if not name or not value:
-            raise InputError(f"{option} {text!r} needs a name and a value, joined by '='.")
-        pairs[name] = value
-    return pairs
-
-
-def _require_separate(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    taken = {path.resolve() for path in inputs if path}
-    for path in filter(None, outputs):
-        if path.resolve() in taken:
-            raise InputError(f"{path} is named twice and would be overwritten. Choose another.")
-        taken.add(path.resolve())
 
 
 def _attempt(solve: "Callable[[RunTable], Answer]", table: "RunTable") -> "Answer | InputError":

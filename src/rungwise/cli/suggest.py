@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rungwise.cli.common import JsonFlag, print_json, print_list, print_table
-from rungwise.cli.fit import (
+from rungwise.cli.tables import (
     ColumnOption,
     ParamsOption,
     PriorOption,

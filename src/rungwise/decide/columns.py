@@ -8,7 +8,7 @@ from rungwise.core.errors import InputError
 from rungwise.core.runs import Floats, RunTable
 from rungwise.readers.columns import find_column
 from rungwise.readers.numbers import parse_number
-from rungwise.readers.tables import Reading, _mixture_caveats
+from rungwise.readers.tables import Reading, mixture_caveats
 
 
 def numbers(table: RunTable, *names: str) -> Floats | None:
@@ -38,9 +38,9 @@ def _number(column: str, cell: str) -> float:
     return value / 100 if cell.endswith("%") else value
 
 
-def mixture_caveats(reading: Reading, tables: Iterable[RunTable]) -> list[str]:
+def remaining_caveats(reading: Reading, tables: Iterable[RunTable]) -> list[str]:
     """The reading's caveats, less those that splitting it, and counting active sizes, resolve."""
-    remaining = [caveat for table in tables for caveat in _mixture_caveats(table)]
-    resolved = _mixture_caveats(reading.table)
+    remaining = [caveat for table in tables for caveat in mixture_caveats(table)]
+    resolved = mixture_caveats(reading.table)
     own = [c for c in reading.caveats if c not in resolved and "counts all experts" not in c]
     return [*own, *remaining[:1]]

@@ -49,8 +49,14 @@ def answer(
     *,
     flops: float | None = None,
     batch_tokens: float | None = None,
+    unique_tokens: float | None = None,
 ) -> Answer:
     """Refuses if something was asked and nothing at all can be said."""
+    if unique_tokens is not None and (flops is not None or not targets):
+        raise InputError(
+            "--unique-tokens needs a target: --params and --tokens, or --targets. "
+            "The split of --flops assumes fresh data, so ask for it separately."
+        )
     scales = list(zip(targets.params, targets.tokens, strict=True)) if targets else []
     caveats, allocation = [], None
     if flops is not None:
@@ -58,7 +64,10 @@ def answer(
             scales.append((allocation.params.value, allocation.tokens.value))
         else:
             caveats.append(f"These runs cannot tell the best split of {format_count(flops)} FLOPs.")
-    predictions = tuple(fit.predict(*scale, batch_tokens=batch_tokens) for scale in scales)
+    predictions = tuple(
+        fit.predict(*scale, batch_tokens=batch_tokens, unique_tokens=unique_tokens)
+        for scale in scales
+    )
     caveats += [caveat for prediction in predictions for caveat in prediction.caveats]
     said = any(isinstance(field, Estimate) for run in predictions for _, field in run)
     distinct = tuple(dict.fromkeys([*caveats, *fit.caveats]))

@@ -37,9 +37,17 @@ class Fit(Record):
     caveats: tuple[str, ...]
 
     def predict(
-        self, params: float, tokens: float, *, batch_tokens: float | None = None
+        self,
+        params: float,
+        tokens: float,
+        *,
+        batch_tokens: float | None = None,
+        unique_tokens: float | None = None,
     ) -> Prediction:
-        """The recipe and the loss of a run. With `batch_tokens`, the recipe at that batch."""
+        """The recipe and the loss of a run. With `batch_tokens`, the recipe at that batch.
+
+        With `unique_tokens`, the repeated-data law gives the loss on that much distinct data.
+        """
         require_target(params, tokens)
         if batch_tokens is not None and not 1 <= batch_tokens <= tokens:
             raise InputError(
@@ -50,7 +58,8 @@ class Fit(Record):
             prediction = recommend(self.optima, params, tokens, batch_tokens)
         if self.loss:
             caveats = (*prediction.caveats, *self.loss.caveats_for(params, tokens))
-            prediction = prediction.replace(loss=self.loss.predict(params, tokens), caveats=caveats)
+            loss = self.loss.predict(params, tokens, unique_tokens=unique_tokens)
+            prediction = prediction.replace(loss=loss, caveats=caveats)
         if self.critical_batch:
             critical = self.critical_batch.predict(tokens)
             prediction = prediction.replace(critical_batch_tokens=critical)

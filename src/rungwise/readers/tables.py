@@ -108,7 +108,7 @@ def read_runs(
     if require_loss and not len(reading.table) and any(len(s.rows) for s in sheets) and where:
         reasons = "; ".join(map(str, reading.set_aside))
         raise InputError(f"No run is left. Loosen the filters. Set aside: {reasons}.")
-    return replace(reading, caveats=reading.caveats + _mixture_caveats(reading.table))
+    return replace(reading, caveats=reading.caveats + mixture_caveats(reading.table))
 
 
 def read_targets(source: Source, convention: ParamsConvention = "params") -> RunTable:
@@ -373,7 +373,8 @@ def _choice_caveats(found: Quantities) -> tuple[str, ...]:
     return tuple(caveats)
 
 
-def _mixture_caveats(table: RunTable) -> tuple[str, ...]:
+def mixture_caveats(table: RunTable) -> tuple[str, ...]:
+    """One for each column, such as the optimizer, that shows separate experiments."""
     caveats = []
     for name, cells in table.extra.items():
         if names.plain_name(name) in SEPARATE_EXPERIMENTS:

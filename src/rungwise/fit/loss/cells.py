@@ -1,5 +1,7 @@
 """From a table of runs to one loss per model size and run length."""
 
+from dataclasses import replace
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,6 +11,7 @@ SAME_SIZE = 0.01
 SAME_LENGTH = 0.02  # whole steps of different batches round one length differently
 MAX_CELLS = 1000
 _ALWAYS_KEPT = 100
+_UNSTABLE_SEED = 0.05  # this far above its twin, a run blew up
 
 # Less of a resource cannot raise ln L faster than this slope, nor more of it by this margin.
 _STEEPEST_SLOPE = 0.4
@@ -32,6 +35,24 @@ def best_rows(labels: list[NDArray[np.int64]], loss: Floats) -> NDArray[np.int64
     """The row with the least loss among those that share every label."""
     order = np.lexsort([loss, *reversed(labels)])
     return order[np.any([np.diff(label[order], prepend=-1) != 0 for label in labels], axis=0)]
+
+
+def average_seeds(table: RunTable, *also_by: Floats) -> RunTable:
+    """One run per setting, with the mean loss of its seeds: their least would be too hopeful.
+
+    Only a seed column shows a repeat. Other twins may differ in a setting that is not listed.
+    """
+    seeds = next((cells for name, cells in table.extra.items() if name.lower() == "seed"), None)
+    if seeds is None or not len(table):
+        return table
+    settings = [table.params, table.tokens, table.lr, table.batch_tokens, table.weight_decay]
+    columns = np.nan_to_num([*settings, *also_by], nan=-1).T
+    setting = np.unique(columns, axis=0, return_inverse=True)[1].ravel()
+    seed = np.unique(seeds.astype(str), return_inverse=True)[1]
+    best, rows = best_rows([setting], table.loss), best_rows([setting, seed], table.loss)
+    rows = rows[table.loss[rows] <= (1 + _UNSTABLE_SEED) * table.loss[best][setting[rows]]]
+    mean = np.bincount(setting[rows], table.loss[rows]) / np.bincount(setting[rows])
+    return replace(table.take(best), loss=np.asarray(mean, dtype=float))
 
 
 def best_cells(table: RunTable, *also_by: Floats) -> RunTable:

@@ -10,7 +10,7 @@ from rungwise.core.errors import InputError
 from rungwise.core.estimates import Estimate
 from rungwise.core.records import Record
 from rungwise.core.runs import Floats, RunTable
-from rungwise.fit.loss.cells import MAX_CELLS, best_cells, implausible, thin
+from rungwise.fit.loss.cells import MAX_CELLS, average_seeds, best_cells, implausible, thin
 from rungwise.fit.loss.design import FEWEST_CELLS, Design, describe_run
 from rungwise.fit.loss.forms import FORMS, form_for, optimal_log_params
 from rungwise.fit.loss.frontier import Frontier, fit_frontier
@@ -134,8 +134,8 @@ class LossFit(Record):
     def _estimate(self, params: float, tokens: float, unique: float | None = None) -> Estimate:
         surface = Surface(np.array(self.draws), self.noise)
         if unique is not None and (self.law != "repeated-data" or not unique > 0):
-            raise InputError("unique_tokens must be positive, and needs the repeated-data law.")
-        extra = {"unique_tokens": np.array([unique or tokens], dtype=float)}
+            raise InputError("Unique tokens must be positive, and need --loss-law repeated-data.")
+        extra = {"unique_tokens": np.array([min(unique or tokens, tokens)], dtype=float)}
         run = RunTable.of(params=params, tokens=tokens, extra=extra)
         log_loss = surface.log_loss(run)[:, 0]
         form_error = self.drift * self._design().reach(run)[0]
@@ -208,6 +208,7 @@ def _usable_cells(
             f"The loss law leaves out {repeating.sum():,} runs of more than {HARMLESS_EPOCHS} "
             "epochs and assumes fresh data. The repeated-data law describes them."
         )
+    runs = average_seeds(runs, unique_tokens(runs))
     cells = best_cells(runs, *([unique_tokens(runs)] if with_repeats else []))
     if len(cells) > MAX_CELLS:
         caveats.append(f"The loss law uses a sample of {MAX_CELLS:,} of {len(cells):,} cells.")

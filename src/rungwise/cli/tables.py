@@ -1,0 +1,109 @@
+"""What the commands that read tables of runs share: their options, and the reading."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from rungwise.cli.common import count_option, print_list
+from rungwise.core.counts import parse_count
+from rungwise.core.errors import InputError
+
+if TYPE_CHECKING:
+    from rungwise.core.runs import RunTable
+    from rungwise.readers.tables import Reading
+
+ColumnOption = Annotated[
+    list[str] | None,
+    typer.Option("--column", metavar="NAME=COLUMN", help='Map a column: loss="smooth loss".'),
+]
+WhereOption = Annotated[
+    list[str] | None,
+    typer.Option("--where", metavar="FILTER", help='Keep rows: optimizer=adamw, "params<5e8".'),
+]
+SetOption = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="NAME=VALUE", help="Fill a missing column: seq_len=2048."),
+]
+PriorOption = Annotated[
+    str,
+    typer.Option(help="published; none, to use no published law; or mup, if lr is a base rate."),
+]
+ParamsOption = Annotated[int | None, count_option("The target's size, counted as in the table.")]
+TokensOption = Annotated[int | None, count_option("The target's training tokens.")]
+TargetsOption = Annotated[
+    Path | None, typer.Option("--targets", help="A table of targets: params and tokens.")
+]
+SeedOption = Annotated[int, typer.Option(min=0, help="Of the random draws.")]
+
+
+def flops_option(help: str) -> Any:
+    """Like a count, but a share of some total need not be whole."""
+
+    def parse(text: str) -> float:
+        try:
+            return float(text)
+        except ValueError:
+            return float(parse_count(text))
+
+    return typer.Option(parser=parse, metavar="FLOPS", help=help)
+
+
+def read_tables(
+    paths: list[Path],
+    column: list[str] | None,
+    where: list[str] | None,
+    constant: list[str] | None,
+    *,
+    require_loss: bool = True,
+) -> "Reading":
+    from rungwise.readers.tables import read_runs
+
+    return read_runs(
+        *paths,
+        columns=parse_pairs("--column", column),
+        where=where or (),
+        constants=parse_pairs("--set", constant),
+        require_loss=require_loss,
+    )
+
+
+def read_wanted(
+    targets: Path | None, params: int | None, tokens: int | None, table: "RunTable | None"
+) -> "RunTable | None":
+    from rungwise.core.runs import RunTable
+    from rungwise.readers.tables import read_targets
+
+    if targets and (params, tokens) != (None, None):
+        raise InputError("Give either --targets, or --params and --tokens.")
+    if targets:
+        return read_targets(targets, "params" if table is None else table.params_convention)
+    if params is None and tokens is None:
+        return None
+    if params is None or tokens is None:
+        raise InputError("A target needs both --params and --tokens.")
+    return RunTable.of(params=float(params), tokens=float(tokens))
+
+
+def print_reading(reading: "Reading") -> None:
+    columns = "; ".join(dict.fromkeys(map(str, reading.columns)))
+    print(f"Read {len(reading.table):,} runs: {columns}".removesuffix(": "))
+    print_list("Set aside", map(str, reading.set_aside))
+
+
+def parse_pairs(option: str, texts: list[str] | None) -> dict[str, str]:
+    pairs = {}
+    for text in texts or ():
+        name, _, value = (part.strip() for part in text.partition("="))
+        if not name or not value:
+            raise InputError(f"{option} {text!r} needs a name and a value, joined by '='.")
+        pairs[name] = value
+    return pairs
+
+
+def require_separate(outputs: list[Path | None], inputs: list[Path | None]) -> None:
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise InputError(f"{path} is named twice and would be overwritten. Choose another.")
+        taken.add(path.resolve())
