@@ -1,3 +1,5 @@
+from itertools import accumulate, pairwise
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -11,7 +13,6 @@ from rungwise.core.trial import Outcome, Trial
 from rungwise.decide.curve import fit_curves
 from rungwise.decide.curve_files import planned_curve, rates_between, read_curve, trained_curve
 from rungwise.decide.curve_law import History
-from rungwise.laws.curves import MULTI_POWER, tissue_areas
 from rungwise.sweep.store import Store
 from rungwise.sweep.trunks import Point, Round, Trunk
 
@@ -26,9 +27,11 @@ SCHEDULES = {
 
 
 def truth(rates):
-    """Tissue's law, step by step, from the independent implementation of the published laws."""
-    area, annealed = tissue_areas([PEAK] * WARMUP + rates[WARMUP:].tolist(), momentum=0.99)
-    return 2.6 + 0.5 * area**-0.45 - 4 * annealed
+    """Tissue's law, step by step, as the paper defines it."""
+    rates = [PEAK] * WARMUP + rates[WARMUP:].tolist()
+    drops = (before - after for before, after in pairwise(rates))
+    annealed = sum(accumulate(drops, lambda kept, drop: 0.99 * kept + drop))
+    return 2.6 + 0.5 * sum(rates) ** -0.45 - 4 * annealed
 
 
 @pytest.fixture(scope="module")
@@ -71,13 +74,19 @@ def test_a_decay_from_now_reaches_what_the_true_law_says(cli, files, tmp_path):
 
 
 def test_pooled_falls_match_the_multi_power_law_step_by_step():
-    law = MULTI_POWER["100M"]
+    l0, a, alpha, b, c, beta, gamma = 2.65145, 0.60115, 0.45296, 437.946, 2.13246, 0.59785, 0.65524
+
+    def law(rates):
+        since = np.cumsum(rates[::-1])[::-1]
+        arrived = 1 - (1 + c * rates[1:] ** -gamma * since[1:]) ** -beta
+        return l0 + a * since[0] ** -alpha + b * np.diff(rates) @ arrived
+
     rates = planned_curve(Schedule(kind="cosine", floor=0.1), PEAK, 20_000).rates
-    delay = -np.log(law.c * PEAK ** (1 - law.gamma))
-    theta = [law.l0, np.log(law.a), law.alpha, -30, np.log(law.b * PEAK), 0, delay]
+    delay = -np.log(c * PEAK ** (1 - gamma))
+    theta = [l0, np.log(a), alpha, -30, np.log(b * PEAK), 0, delay]
     history = History.of(rates / PEAK, np.array([9_000, 19_999]), 1 / PEAK)
-    pooled = history.loss("multi-power", np.array([[*theta, law.beta, law.gamma, 1]]))[0]
-    assert pooled == pytest.approx([law(rates[:9001].tolist()), law(rates.tolist())], abs=1e-3)
+    pooled = history.loss("multi-power", np.array([[*theta, beta, gamma, 1]]))[0]
+    assert pooled == pytest.approx([law(rates[:9001]), law(rates)], abs=1e-3)
 
 
 def test_a_jump_between_two_rows_falls_on_the_round_step():

@@ -1,5 +1,6 @@
 """Known traps, without the trainers themselves. test_other_trainers.py replays with those."""
 
+import ast
 import json
 import tomllib
 
@@ -94,3 +95,37 @@ def test_other_gpus_split_the_same_batch_or_are_refused():
         assert per_rank * (ranks or 8) * 2048 == plan.settings.batch_tokens
     with pytest.raises(InputError, match="plan again with --gpus"):
         export_plan(plan, "hf", data_parallel=7)
+
+
+@pytest.mark.parametrize("trainer", EXPORTERS)
+@pytest.mark.parametrize(
+    ("settings", "named"),
+    [
+        ({"optimizer": "muon"}, "Muon"),
+        ({"optimizer": "lion"}, "Lion"),
+        ({"optimizer": "sgd"}, "SGD"),
+        ({"qk_clip": 100}, "AdamW with QK-clip"),
+        ({"optimizer": "muon", "qk_clip": 100}, "Muon with QK-clip"),
+    ],
+)
+def test_only_plain_adamw_is_exported(tiny_plan, trainer, settings, named):
+    with pytest.raises(InputError, match=f"uses {named},"):
+        export_plan(tiny_plan("cosine", **settings), trainer, with_code=True)
+
+
+@pytest.mark.parametrize("trainer", ["hf", "deepspeed", "torchtitan", "torch"])
+def test_a_swept_plan_has_the_same_groups_in_every_export(swept_plan, trainer):
+    export, settings = export_plan(swept_plan, trainer, with_code=True), swept_plan.settings
+    (groups,) = (
+        ast.literal_eval(node.value)
+        for node in ast.parse(export.code or export.config).body
+        if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "GROUPS"
+    )
+    expected = settings.scaling(swept_plan.target.shape).groups
+    assert groups.keys() == expected.keys()
+    for role, by in expected.items():
+        std = None if "gain" in role else 0.2 * by.init_std
+        assert groups[role] == (0.01 * by.lr, 0.1 * by.weight_decay, 1e-8 * by.epsilon, std)
+    assert groups["hidden"] == (0.0025, 0.4, 2.5e-9, 0.1)
+    megatron = flags(swept_plan, with_code=True)  # which has one epsilon for every group
+    assert {float(megatron["--adam-eps"])} == {group[2] for group in groups.values()}

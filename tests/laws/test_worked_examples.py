@@ -3,6 +3,7 @@
 import math
 import random
 
+import numpy as np
 import pytest
 from pytest import approx
 
@@ -16,7 +17,8 @@ from rungwise.core.parametrization import (
     scaling_for,
 )
 from rungwise.core.recipe import weight_decay_for
-from rungwise.laws import curves, loss, optimizer
+from rungwise.decide.curve_law import History
+from rungwise.laws import loss, optimizer
 from rungwise.laws.catalogue import get_law
 from rungwise.laws.sizes import ModelCounts, RunSize
 
@@ -57,7 +59,7 @@ def test_chinchilla_at_its_own_budget(form, params, tokens, final, ratio):
 
 def test_llama3_uses_the_figure_and_not_the_rounded_text():
     assert loss.llama3_optimal_tokens(3.8e25) == near(16.29e12)
-    assert loss.llama3_optimal_tokens(3.8e25, scale=0.29, exponent=0.53) == near(10.46e12)
+    assert 0.29 * 3.8e25**0.53 == near(10.46e12) != loss.llama3_optimal_tokens(3.8e25)
     assert says("llama3", 402e9, 16.55e12)["best_tokens"] / 402e9 == approx(41, abs=1)
 
 
@@ -164,16 +166,34 @@ def test_mixtures_of_experts():
 
 
 def test_tissue():
-    assert curves.tissue_areas([2e-4] * 10_000 + [2e-5] * 1000) == near((2.02, 0.11381), 5)
+    peak, momentum = 2e-4, 0.999
+    rates = np.array([peak] * 10_000 + [2e-5] * 1001)
+    history = History.of(rates / peak, np.array([10_999, 11_000]), 1 / peak)
+    # With no trend and C = 1, the loss is -S2. A fall starts to count a step after it.
+    only_s2 = [0, -50, 0, 0, math.log(peak / (1 - momentum)), 0, math.log(-1 / math.log(momentum))]
+    found = history.loss("annealing", np.array([[*only_s2, 1, 0, 1]]))[0]
+    assert (history.area[0], -found[1]) == near((2.02, 0.11381), 5)
 
 
 def test_multi_power_law():
-    warmup = [3e-4 * step / 2159 for step in range(2160)]
-    law = curves.MULTI_POWER["400M"]
-    assert law(warmup + [3e-4] * (23_937 - 2160)) == near(2.8172, 5)
-    progress = (step / (24_000 - 2160) for step in range(23_921 - 2160))
-    cosine = [3e-5 + 2.7e-4 * (1 + math.cos(math.pi * share)) / 2 for share in progress]
-    assert law(warmup + cosine) == near(2.7572, 5)
+    peak = 3e-4
+    l0, a, alpha, b, c, beta, gamma = 2.37474, 0.65421, 0.42879, 523.425, 2.02463, 0.5935, 0.63472
+    delay = -math.log(c * peak ** (1 - gamma))
+    theta = np.array([[l0, math.log(a), alpha, -50, math.log(b * peak), 0, delay, beta, gamma, 1]])
+
+    def last_loss(factors):
+        rates = np.concatenate([np.arange(2160) / 2159, factors])
+        history = History.of(rates, np.array([len(rates) - 1]), 1 / peak)
+        return history.loss("multi-power", theta).item()
+
+    progress = np.arange(23_921 - 2160) / (24_000 - 2160)
+    constant, cosine = np.ones(23_937 - 2160), 0.1 + 0.9 * (1 + np.cos(np.pi * progress)) / 2
+    # The paper counts the warm-up's rise as a negative fall. A fit takes that into its floor.
+    rise = np.arange(1, 2160) / 2159
+    for factors, printed in ((constant, 2.8172), (cosine, 2.7572)):
+        since = peak * (np.cumsum(rise[::-1])[::-1] + factors.sum())
+        arrived = 1 - (1 + c * (peak * rise) ** -gamma * since) ** -beta
+        assert last_loss(factors) + b * peak * arrived.mean() == approx(printed, abs=5e-4)
 
 
 def mup(wider, **more):
@@ -211,6 +231,23 @@ def test_one_sign_step_moves_an_output_equally_at_any_width_under_mup():
     narrow = wide[:512]
     assert [change(narrow, 0.01), change(wide, 0.01)] == approx([4.17, 32.78], abs=0.006)
     assert change(wide, 0.01 * mup(8).groups["hidden"].lr) == approx(4.10, abs=0.006)
+
+
+@pytest.mark.parametrize(("wider", "aligned", "unaligned"), [(1, 4.085, 0.226), (8, 32.68, 0.64)])
+def test_a_sign_step_grows_with_width_and_an_unaligned_one_with_its_root(wider, aligned, unaligned):
+    width, rng = 512 * wider, np.random.default_rng(0)
+    inputs = rng.standard_normal((2000, width), dtype=np.float32)
+    own_step = 0.01 * np.abs(inputs).sum(axis=1).mean()
+    other_step = 0.01 * (np.sign(inputs) @ np.sign(rng.standard_normal(width))).std()
+    assert (0.01 * width * math.sqrt(2 / math.pi), 0.01 * width**0.5) == near(
+        (aligned, unaligned), 3
+    )
+    assert own_step == approx(aligned, rel=0.003)
+    assert other_step == approx(unaligned, rel=0.05)
+    # muP's rate answers the aligned step, and its initialization the unaligned one.
+    hidden = mup(wider).groups["hidden"]
+    assert own_step * hidden.lr == approx(4.085, rel=0.003)
+    assert other_step * hidden.init_std == approx(0.226, rel=0.05)
 
 
 def test_spectral_init_is_not_inverted():

@@ -277,3 +277,10 @@ def test_nothing_heavy_is_imported(words):
     imported = {line.rpartition("|")[2].strip() for line in lines}
     assert "typer" in imported
     assert not imported & {"torch", "pandas", "scipy", "matplotlib", "numpy"}
+
+
+@pytest.mark.parametrize(("gpus", "sequences"), [(1, 1952), (8, 1952), (7, 1960)])
+def test_a_batch_in_round_figures_is_made_to_divide(cli, gpus, sequences):
+    plan = cli("plan", "--params", "7B", "--batch-tokens", "4M", "--gpus", gpus, "--json").json
+    assert plan["settings"]["batch_tokens"] == sequences * 2048
+    assert any("4,000,000 tokens became" in caveat for caveat in plan["caveats"])

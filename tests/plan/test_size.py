@@ -69,6 +69,7 @@ def test_with_little_data_the_split_still_beats_its_neighbours(unique):
     ("goal", "message"),
     [
         ({"loss": 1.5}, "out of reach"),
+        ({"loss": 50}, "perplexity"),
         ({"params": 1e8, "loss": 2.0}, "out of reach"),
         ({"flops": 100}, "Check the units"),
         ({"params": 1e9, "tokens": 1e11, "flops": 1e21}, "over-determined"),

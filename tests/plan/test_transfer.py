@@ -5,6 +5,7 @@ from pytest import approx
 
 from rungwise.core.plan import Plan
 from rungwise.core.recipe import adamw_timescale
+from rungwise.report.plan_tables import recipe_table
 
 SHAPE = {"width": 256, "depth": 4, "head_size": 64, "kv_heads": 4, "mlp_width": 768, "vocab": 1000}
 CONTEXT = {"tokenizer": "llama2", "data": "fineweb", "precision": "bf16"}
@@ -161,3 +162,30 @@ def test_a_plan_transfers_to_a_config_of_another_design(run, cli, tmp_path):
 
 def test_a_misspelt_key_is_refused(run):
     assert "weigth_decay is not a known key" in run(proxy={"weigth_decay": 0.2}).stderr
+
+
+def test_a_batch_in_round_figures_is_made_to_divide(moved):
+    plan = moved("--batch-tokens", "1M")
+    assert plan.settings.batch_tokens == 488 * 2048
+    assert any("1,000,000 tokens became" in caveat for caveat in plan.caveats)
+
+
+@pytest.mark.parametrize(("name", "shown"), [("muon", "Muon"), ("lion", "Lion"), ("sgd", "SGD")])
+def test_a_plan_for_another_optimizer_never_passes_as_adamw(moved, cli, tmp_path, name, shown):
+    plan, plain, other = moved(), tmp_path / "plain.json", tmp_path / "other.json"
+    changed = plan.replace(settings=plan.settings.replace(optimizer=name))
+    plan.save(plain)
+    changed.save(other)
+    assert recipe_table(changed).title == f"Recipe ({shown})"
+    for proxy, target in ((plain, other), (other, plain)):
+        refused = cli("transfer", proxy, "--to", target)
+        assert refused.status == 2
+        assert name in refused.stderr
+
+
+def test_qk_clip_is_shown_and_never_dropped_in_silence(moved, cli, tmp_path):
+    plan, plain, clipped = moved(), tmp_path / "plain.json", tmp_path / "clipped.json"
+    plan.save(plain)
+    plan.replace(settings=plan.settings.replace(qk_clip=100)).save(clipped)
+    assert "attention logits up to 100" in cli("transfer", clipped, "--to", clipped).stdout
+    assert "Mismatch in QK-clip" in cli("transfer", plain, "--to", clipped).stdout

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from rungwise.core.errors import InputError
 from rungwise.core.plan import Plan
+from rungwise.core.recipe import OPTIMIZER_NAMES
 from rungwise.export.deepspeed import export_deepspeed
 from rungwise.export.hf import export_hf
 from rungwise.export.job import Export, Job
@@ -43,8 +44,9 @@ def export_plan(
         raise InputError(f"There is no trainer {trainer!r}. Choose from: {', '.join(EXPORTERS)}.")
     target, settings, layout = plan.target, plan.settings, plan.layout
     if settings.optimizer != "adamw" or settings.qk_clip:
+        used = OPTIMIZER_NAMES[settings.optimizer] + " with QK-clip" * bool(settings.qk_clip)
         raise InputError(
-            f"The plan uses {'QK-clip' if settings.qk_clip else settings.optimizer}, and exports "
+            f"The plan uses {used}, and exports "
             "are for plain AdamW. Train it with `rungwise train`, or in your own loop with "
             "rungwise.parametrize(...).param_groups(optimizer=...) and rungwise.scheduler_for."
         )

@@ -69,9 +69,9 @@ GADRE = {
 }
 
 
-def llama3_optimal_tokens(flops: float, *, scale: float = 0.299, exponent: float = 0.537) -> float:
+def llama3_optimal_tokens(flops: float) -> float:
     """The constants are those of Figure 3. The text rounds them so far that it loses a third."""
-    return scale * math.pow(flops, exponent)
+    return 0.299 * math.pow(flops, 0.537)
 
 
 def deepseek_optimal_split(flops: float) -> tuple[float, float]:

@@ -97,6 +97,7 @@ def advise(request: Request) -> Advice:
         caveats=(
             *source.caveats(run, settings.batch_tokens),
             *batch.oversized_batch_caveats(settings.batch_tokens, run.tokens),
+            *batch.rounding_caveats(request.batch_tokens, settings.batch_tokens),
             *_size_caveats(request, run),
             *_memory_caveats(request, cost),
         ),
@@ -135,7 +136,8 @@ def _source_and_run(request: Request, model: Architecture | None) -> tuple[Sourc
 def _recipe(request: Request, run: RunSize, source: Source) -> tuple[Estimates, Recipe]:
     best = source.batch(run)
     if request.batch_tokens:
-        sequences = batch.whole_sequences(request.batch_tokens, run.seq_len)
+        ranks = request.hardware.data_parallel
+        sequences = batch.chosen_sequences(request.batch_tokens, run.seq_len, ranks)
     else:
         ramp = bool(request.ramp_share)
         sequences = hardware.round_sequences(best.value / run.seq_len, request.hardware, ramp=ramp)

@@ -67,7 +67,6 @@ def count_steps(tokens: float, batch_tokens: int) -> int:
 
 
 def whole_sequences(batch_tokens: int, seq_len: int) -> int:
-    """For a batch that the user chose, which is never rounded in silence."""
     if batch_tokens % seq_len:
         nearest = max(1, round(batch_tokens / seq_len)) * seq_len
         raise InputError(
@@ -75,6 +74,22 @@ def whole_sequences(batch_tokens: int, seq_len: int) -> int:
             f"{seq_len:,}. Batches are in tokens; the nearest whole one is {nearest}."
         )
     return batch_tokens // seq_len
+
+
+def chosen_sequences(batch_tokens: int, seq_len: int, data_parallel: int) -> int:
+    """The user's batch. One typed in round figures, as 4M, moves by up to 1% to divide evenly."""
+    if batch_tokens % seq_len:
+        for unit in (8 * data_parallel, data_parallel):
+            sequences = unit * round(batch_tokens / seq_len / unit)
+            if abs(sequences * seq_len / batch_tokens - 1) <= 0.01:
+                return sequences
+    return whole_sequences(batch_tokens, seq_len)
+
+
+def rounding_caveats(asked_tokens: int | None, batch_tokens: int) -> list[str]:
+    if asked_tokens in (None, batch_tokens):
+        return []
+    return [f"The batch of {asked_tokens:,} tokens became {batch_tokens:,}, to divide evenly."]
 
 
 def around(value: float, down: float, up: float | None = None) -> Estimate:

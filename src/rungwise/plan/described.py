@@ -122,7 +122,10 @@ def _from_plan(plan: Plan, file: Path) -> DescribedRun:
         seq_len=target.seq_len,
         batch_tokens=plan.settings.batch_tokens,
         settings=plan.settings,
-        context={"optimizer": plan.settings.optimizer},
+        context={
+            "optimizer": plan.settings.optimizer,
+            "QK-clip": f"{plan.settings.qk_clip:g}" if plan.settings.qk_clip else "off",
+        },
     )
 
 

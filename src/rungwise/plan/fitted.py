@@ -108,8 +108,9 @@ class FittedLaws:
         found = [*self._predict(run, batch_tokens).caveats, *self.fit.caveats]
         if self._has_rate(run):
             found.append(
-                f"The fit was asked about {counted}. Its rate holds for the schedule, warm-up and "
-                "betas of your runs, which it does not record: give the same ones."
+                f"The fit was asked about {counted}. Its rate holds for the optimizer, schedule, "
+                "warm-up and betas of your runs, which it does not record: give the same ones. "
+                "This plan is for AdamW, and is wrong if the runs used another optimizer."
             )
             if not self._predict(run).weight_decay:
                 held = "is that of your runs" if self._held_decay is not None else "is published"

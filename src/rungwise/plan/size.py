@@ -108,6 +108,11 @@ def _out_of_reach(goal: SizeGoal, nearest_loss: float) -> str:
         f"{format_count(PARAMS_LIMITS[0])} to {format_count(PARAMS_LIMITS[1])} parameters and "
         f"{format_count(TOKENS_LIMITS[0])} to {format_count(TOKENS_LIMITS[1])} tokens"
     )
+    if goal.loss and math.isclose(goal.loss, nearest_loss, abs_tol=1e-3):
+        return (
+            f"The cheapest run to a loss of {goal.loss:g} lies outside {limits}. Give the loss in "
+            "nats per token, such as 2.5, and not as a perplexity."
+        )
     if goal.loss:
         return (
             f"A loss of {goal.loss:g} is out of reach: the nearest that the law gives, within "

@@ -82,7 +82,11 @@ def transfer(proxy: DescribedRun, target: DescribedRun, rules: Rules | None = No
         recipe=_estimates(settings, ratios, tuned),
         settings=settings,
         sources=_SOURCES,
-        caveats=(*stand_in.caveats, *_caveats(proxy, target, settings, scale, ratios)),
+        caveats=(
+            *stand_in.caveats,
+            *batch.rounding_caveats(rules.batch_tokens or target.batch_tokens, batch_tokens),
+            *_caveats(proxy, target, settings, scale, ratios),
+        ),
         dimensions=None if large.shape else large.dimensions,
         layout=_layout(rules.hardware, target, scale, batch_tokens),
         details={"factors": [asdict(factor) for factor in factors], "stand_in": asdict(stand_in)},
@@ -98,7 +102,7 @@ def _target_scale(
     if not (tokens and seq_len):
         raise InputError("The target does not say how long it trains. Add --tokens, such as 100B.")
     if size := rules.batch_tokens or target.batch_tokens:
-        batch.whole_sequences(size, seq_len)
+        size = seq_len * batch.chosen_sequences(size, seq_len, rules.hardware.data_parallel)
     else:
         size = seq_len * round_sequences(_best_batch(tuned, tokens) / seq_len, rules.hardware)
     counts = target.model.counts

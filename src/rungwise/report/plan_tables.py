@@ -6,7 +6,7 @@ from typing import NamedTuple
 from rungwise.core.counts import format_count
 from rungwise.core.estimates import Estimate
 from rungwise.core.plan import Plan
-from rungwise.core.recipe import Recipe
+from rungwise.core.recipe import OPTIMIZER_NAMES, Recipe
 from rungwise.core.schedules import phases
 from rungwise.plan.advice import Advice, Grid
 
@@ -57,11 +57,14 @@ def recipe_table(plan: Plan) -> TextTable:
         ("steps", f"{settings.steps:,}, of which {settings.schedule.warmup_steps:,} warm up", ""),
         ("schedule", describe_schedule(settings), ""),
     ]
+    if settings.qk_clip:
+        rows.append(("QK-clip", f"attention logits up to {settings.qk_clip:g}", ""))
     for stage in settings.batch_ramp:
         rows.append(("batch ramp", f"{stage.batch_tokens:,} tokens for {stage.steps:,} steps", ""))
     if estimates.loss:
         rows.append(("loss", f"{estimates.loss.value:.4g}", interval_text(estimates.loss)))
-    return TextTable("Recipe (AdamW)", ("setting", "value", "90% interval"), rows)
+    title = f"Recipe ({OPTIMIZER_NAMES[settings.optimizer]})"
+    return TextTable(title, ("setting", "value", "90% interval"), rows)
 
 
 def phase_table(recipe: Recipe) -> TextTable:
