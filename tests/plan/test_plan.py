@@ -245,6 +245,7 @@ def test_the_grid_surrounds_the_law_at_a_size_that_is_cheap():
         ("--params 1B --law chinchilla", "no rate"),
         ("--params 70B --law kaplan", "negative"),
         ("--params 1B --batch-tokens 512", "whole number of sequences"),
+        ("--params 1B --batch-tokens 100K --gpus 64", "131072"),
         ("--params 1B --batch-tokens 1048576 --gpus 7", "does not split"),
         ("--params 1B --gpus 6 --model-parallel 4", "does not divide"),
         ("--params 1M --seq-len 1e9", "steps"),
@@ -279,7 +280,7 @@ def test_nothing_heavy_is_imported(words):
     assert not imported & {"torch", "pandas", "scipy", "matplotlib", "numpy"}
 
 
-@pytest.mark.parametrize(("gpus", "sequences"), [(1, 1952), (8, 1952), (7, 1960)])
+@pytest.mark.parametrize(("gpus", "sequences"), [(1, 1952), (8, 1952), (7, 1960), (64, 1984)])
 def test_a_batch_in_round_figures_is_made_to_divide(cli, gpus, sequences):
     plan = cli("plan", "--params", "7B", "--batch-tokens", "4M", "--gpus", gpus, "--json").json
     assert plan["settings"]["batch_tokens"] == sequences * 2048

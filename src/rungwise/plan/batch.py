@@ -66,24 +66,25 @@ def count_steps(tokens: float, batch_tokens: int) -> int:
     return steps
 
 
-def whole_sequences(batch_tokens: int, seq_len: int) -> int:
+def whole_sequences(batch_tokens: int, seq_len: int, data_parallel: int = 1) -> int:
     if batch_tokens % seq_len:
-        nearest = max(1, round(batch_tokens / seq_len)) * seq_len
+        unit = seq_len * data_parallel
+        nearest = max(1, round(batch_tokens / unit)) * unit
         raise InputError(
             f"A batch of {batch_tokens:,} tokens is not a whole number of sequences of "
-            f"{seq_len:,}. Batches are in tokens; the nearest whole one is {nearest}."
+            f"{seq_len:,}. Batches are in tokens; the nearest that divides is {nearest}."
         )
     return batch_tokens // seq_len
 
 
 def chosen_sequences(batch_tokens: int, seq_len: int, data_parallel: int) -> int:
-    """The user's batch. One typed in round figures, as 4M, moves by up to 1% to divide evenly."""
+    """The user's batch. One typed in round figures, as 4M, moves by up to 5% to divide evenly."""
     if batch_tokens % seq_len:
-        for unit in (8 * data_parallel, data_parallel):
+        for unit, most in ((8 * data_parallel, 0.01), (data_parallel, 0.05)):
             sequences = unit * round(batch_tokens / seq_len / unit)
-            if abs(sequences * seq_len / batch_tokens - 1) <= 0.01:
+            if abs(sequences * seq_len / batch_tokens - 1) <= most:
                 return sequences
-    return whole_sequences(batch_tokens, seq_len)
+    return whole_sequences(batch_tokens, seq_len, data_parallel)
 
 
 def rounding_caveats(asked_tokens: int | None, batch_tokens: int) -> list[str]:
