@@ -173,6 +173,18 @@ def test_a_loss_still_falling_at_the_edge_gives_no_rate():
     assert any("Add a run at lr 0.0002" in caveat for caveat in fit.caveats)
 
 
+@pytest.mark.parametrize("highest", [1e-4, 2e-4, 4e-4])
+def test_a_gentle_wall_is_not_taken_for_a_valley(highest):
+    runs = grid(
+        params=SIZES, tokens=LENGTHS, lr=highest / 2.0 ** np.arange(4), batch_tokens=BATCHES
+    )
+    batch = np.log(runs.batch_tokens / best_batch(runs.tokens))
+    rate = np.log(runs.lr / best_rate(runs.params, runs.tokens)) - 0.3 * batch
+    excess = 0.015 * (np.exp(rate) - 1 - rate) + 0.005 * batch**2
+    law = fit_optima(replace(runs, loss=3 * (1 + excess)), prior="none")
+    assert recommend(law, *TARGET).lr is None
+
+
 def test_losses_alone_give_a_loss_and_no_settings():
     runs = bowl(lr=[2e-3], batch_tokens=[2**17])
     prediction = fit_runs(runs).predict(4e8, 1.6e10)

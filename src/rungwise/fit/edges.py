@@ -5,8 +5,10 @@ from collections.abc import Mapping
 import numpy as np
 
 from rungwise.core.records import Record
-from rungwise.core.runs import RunTable
+from rungwise.core.runs import Floats, RunTable
 from rungwise.fit.cells import AXES, SAME_SETTING
+
+_FARTHEST = 2.0  # in ln units, for a loss that shows no sign of levelling off
 
 
 class Neighbour(Record):
@@ -56,3 +58,24 @@ def missing_neighbours(
                 gain = float(inner.min()) if len(inner) else None
                 needed.append(Neighbour(setting=name, direction=direction, gain=gain, **moved))
     return needed
+
+
+def fall_past_edge(outward: Floats, loss: Floats, noise: float) -> float | None:
+    """How far past the last of a setting's ln values a parabola through the last three falls.
+
+    None with fewer than three values, and 0 if the last step gains no more than noise.
+
+    >>> round(fall_past_edge(np.array([0.0, 1, 2]), np.exp([0.09, 0.04, 0.01]), 0.001), 3)
+    1.0
+    """
+    finished = np.isfinite(outward) & np.isfinite(loss)
+    outward, loss = outward[finished], np.log(loss[finished])
+    levels = np.unique(outward)
+    levels = levels[np.diff(levels, append=np.inf) > SAME_SETTING][-3:]
+    if len(levels) < 3:
+        return None
+    best = [loss[np.abs(outward - level) <= SAME_SETTING].min() for level in levels]
+    if best[1] - best[2] < 2 * noise:
+        return 0.0
+    curvature, slope, _ = np.polyfit(levels - levels[-1], best, 2)
+    return float(np.clip(-slope / (2 * curvature), 0, _FARTHEST)) if curvature > 0 else _FARTHEST

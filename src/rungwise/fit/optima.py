@@ -24,7 +24,7 @@ from rungwise.fit.cells import (
     sweeps_in,
 )
 from rungwise.fit.cliff import fallen, fit_cliff
-from rungwise.fit.edges import Neighbour, missing_neighbours
+from rungwise.fit.edges import Neighbour, fall_past_edge, missing_neighbours
 from rungwise.fit.priors import Belief, PriorName, require_prior
 from rungwise.fit.surface import Surface, fit_surface, form_variance, inverse
 from rungwise.fit.valley import CURVATURE, OPTIMUM, RIDGE, SKEW, Valley
@@ -166,7 +166,7 @@ def fit_optima(table: RunTable, *, prior: str = "published", method: str = "defa
         "scatter": _form_error(surface, trials, weights).tolist(),
         **_shape_fields(surface, prior),
         "unbracketed": unbracketed,
-        "overshoot": _overshoot(surface, np.array(unbracketed)).tolist(),
+        "overshoot": _overshoot(surface, table, np.array(unbracketed)).tolist(),
         "fixed_weight_decay": decays[0] if len(decays) == 1 and decays[0] >= 0 else None,
         "cells": optima,
         "backtests": [backtest.summarize(cells, trial) for trial in trials],
@@ -257,12 +257,20 @@ def _common_edge(optima: list[CellOptimum], name: str) -> int:
     return sides.pop() if len(sides) == 1 else 0
 
 
-def _overshoot(surface: Surface, side: Floats) -> Floats:
+def _overshoot(surface: Surface, table: RunTable, side: Floats) -> Floats:
     cells = surface.cells
     past = side * (surface.valley.optimum(surface.at, surface.shifts)[cells.cell] - cells.settings)
     nearest = np.full((len(cells), 3), np.inf)
     np.minimum.at(nearest, cells.cell, np.nan_to_num(past))
-    return np.asarray(np.maximum(np.median(nearest, axis=0), 0))
+    overshoot = np.maximum(np.median(nearest, axis=0), 0)
+    # The surface takes one wall of a valley for a shallow valley nearby, so ask the runs too.
+    for axis in np.flatnonzero(side[:DECAY]):
+        outward, loss = side[axis] * cells.settings[:, axis], table.loss[cells.row]
+        members = (cells.cell == cell for cell in range(len(cells)))
+        found = [fall_past_edge(outward[own], loss[own], surface.noise) for own in members]
+        if known := [distance for distance in found if distance is not None]:
+            overshoot[axis] = max(overshoot[axis], np.median(known))
+    return np.asarray(overshoot)
 
 
 def _form_error(surface: Surface, trials: list[Trial], weights: dict[str, float]) -> Floats:
