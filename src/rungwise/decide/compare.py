@@ -17,7 +17,9 @@ from rungwise.fit.cells import NO_SPREAD, SAME_LINE, off_span
 from rungwise.fit.loss import LossFit, fit_loss
 from rungwise.fit.loss.cells import cluster
 from rungwise.fit.loss.design import describe_run
-from rungwise.fit.loss.surface import USUAL_NOISE
+from rungwise.fit.loss.forms import FORMS
+from rungwise.fit.loss.surface import USUAL_NOISE, fit_surface
+from rungwise.fit.loss.trust import backtest
 
 FALSE_WINS = 0.05  # the chance that some verdict parts equal variants
 MAX_VARIANTS = 30
@@ -288,8 +290,17 @@ def _bend(name: str, cells: RunTable, noise: float) -> list[str]:
         held_out = _loss_law(cells).backtest
     except InputError:
         return []
-    errors = [run.measured / run.predicted - 1 for run in held_out[-3:]]
-    if not errors or abs(error := float(np.mean(errors))) < max(BEND, 3 * noise):
+    # On short runs the prior's floor is in doubt, and a miss that either floor explains is no bend.
+    form, rng = FORMS["default"], np.random.default_rng(0)
+    sized = replace(cells, params=np.exp(log_scales(cells)[:, 0]))
+    ordinary, _ = backtest(sized, lambda kept: fit_surface(kept, form, rng), form.drift)
+    if not held_out or not ordinary:
+        return []
+    misses = [
+        np.mean([run.measured / run.predicted - 1 for run in runs[-3:]])
+        for runs in (held_out, ordinary)
+    ]
+    if abs(error := float(np.median([0, *misses]))) < max(BEND, 3 * noise):
         return []
     return [
         f"The largest runs of {name} bend away: they end {abs(error):.1%} "
