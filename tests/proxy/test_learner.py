@@ -7,7 +7,7 @@ import transformers
 from rungwise.core.parametrization import Parametrization
 from rungwise.proxy.decoder_learner import DecoderLearner as Learner
 from rungwise.proxy.kernels import Kernels, compiled_kernels
-from rungwise.proxy.loss import softmax_gradient
+from rungwise.proxy.loss import HeadLoss
 from rungwise.proxy.model import role_of
 
 CPU = torch.device("cpu")
@@ -125,7 +125,9 @@ def test_only_mup_keeps_updates_the_same_size_at_any_width(make_trial, kind, low
         model = learner.model
 
         def stream():
-            return model.blocks[0](model.embedding[sequences[:, :-1]], model.cos, model.sin)
+            return model.blocks[0](
+                model.embedding[sequences[:, :-1]], model.cos, model.sin, model.mask
+            )
 
         before = stream()
         for _ in range(2):
@@ -150,8 +152,10 @@ def test_compiled_gradients_match_eager_fp32_at_any_batch(make_trial, precision,
 
 
 def test_the_z_loss_of_even_logits_is_palms():
-    logits, target, share = torch.zeros(1, 50_257), torch.tensor([0]), torch.ones(1)
-    _, gradient = softmax_gradient(logits, target, share, torch.tensor(1e-4))
+    head, target, share = torch.zeros(50_257, 1), torch.tensor([0]), torch.ones(1)
+    gradient = torch.zeros_like(head)
+    head_loss = HeadLoss(torch.float32, z_loss=1e-4)
+    head_loss(torch.ones(1, 1, 1), head, target, share, backward=True, head_gradient=gradient)
     # The cross-entropy's gradient sums to 0, and that of z x log^2 to 2 z log.
     assert gradient.double().sum() / 2 * math.log(50_257) == pytest.approx(0.011718, rel=1e-3)
 

@@ -79,7 +79,7 @@ class Trial(Record):
 
 class Outcome(Record):
     format_version: Literal[1] = 1
-    status: Literal["finished", "diverged"]
+    status: Literal["finished", "rescued", "diverged"]  # rescued: the guard had to step in
     loss: float | None  # validation, in nats per token
     steps: int  # fewer than planned if the run diverged
     seconds: float  # in optimizer steps, a shared trunk's included
@@ -87,6 +87,11 @@ class Outcome(Record):
     curve: tuple[tuple[int, float], ...]  # tokens seen, mean training loss since the last point
     noise_scale_tokens: Estimate | None = None  # of the gradient, in the run's second half
     caveats: tuple[str, ...] = ()
+
+    @property
+    def stable_loss(self) -> float | None:
+        """What a search may go by: settings that needed rescue count as unstable."""
+        return self.loss if self.status == "finished" else None
 
 
 @dataclass(frozen=True)

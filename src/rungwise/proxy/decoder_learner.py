@@ -1,5 +1,7 @@
 """The built-in decoder's step: bf16 working weights, compiled blocks and a chunked head."""
 
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 
@@ -7,7 +9,7 @@ from rungwise.core.parametrization import Role
 from rungwise.core.shape import Shape
 from rungwise.core.trial import Trial, default_init_std
 from rungwise.nn.muon import clip_qk
-from rungwise.proxy.kernels import Kernels
+from rungwise.proxy.kernels import Kernels, rough_exponentials
 from rungwise.proxy.learner import Learner
 from rungwise.proxy.loss import HeadLoss
 from rungwise.proxy.model import Block, Decoder, role_of
@@ -40,8 +42,8 @@ class DecoderLearner(Learner):
         self._blocks = [block for block in self.model.blocks if isinstance(block, Block)]
         stacked = {w: rows for block in self._blocks for w, rows in block.row_splits().items()}
         self.optimizer = FlatOptimizer(self._groups(), recipe, self.dtype, stacked)
-        z_loss = torch.tensor(recipe.z_loss, device=device)
-        self._head_loss, self._kernels = HeadLoss(self.dtype, z_loss, kernels.softmax), kernels
+        self._head_loss = HeadLoss(self.dtype, recipe.z_loss, kernels.softmax)
+        self._kernels = kernels
         # The loss itself adds up the head's gradient.
         named = self.model.named_parameters()
         self._body = [weight for name, weight in named if weight.requires_grad and name != "head"]
@@ -68,15 +70,16 @@ class DecoderLearner(Learner):
     def warm_up(self) -> None:
         """Compile on a full micro-batch, so that the kernels never depend on who came first."""
         shape = self.micro_batch_sequences, self.trial.seq_len + 1
-        self.accumulate(torch.zeros(shape, dtype=torch.int64))
+        with rough_exponentials() if self.dtype == torch.bfloat16 else nullcontext():
+            self.accumulate(torch.zeros(shape, dtype=torch.int64))
         self.optimizer.gradient.zero_()
         self._forget_logits()
 
     def add_gradient(self, sequences: Tensor, shares: Tensor) -> Tensor:
         gradients, head = self.optimizer.gradients, self.model.head
         hidden = self.model(sequences[:, :-1], self._kernels.block)
-        loss, upstream = self._head_loss.with_gradient(
-            hidden, head, sequences[:, 1:], shares, gradients.get(head)
+        loss, upstream = self._head_loss(
+            hidden, head, sequences[:, 1:], shares, backward=True, head_gradient=gradients.get(head)
         )
         own = torch.autograd.grad(hidden, self._body, upstream) if self._body else ()
         for weight, gradient in zip(self._body, own, strict=True):
@@ -86,7 +89,7 @@ class DecoderLearner(Learner):
     def loss(self, sequences: Tensor, shares: Tensor) -> Tensor:
         # Autograd stays on: without it, the block would be compiled a second time.
         hidden = self.model(sequences[:, :-1], self._kernels.block)
-        return self._head_loss.value(hidden, self.model.head, sequences[:, 1:], shares)
+        return self._head_loss(hidden, self.model.head, sequences[:, 1:], shares)[0]
 
     def apply(self, lr_factor: float) -> None:
         self.optimizer.step(lr_factor)

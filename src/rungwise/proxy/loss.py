@@ -4,7 +4,7 @@ The logits of a whole batch would be the largest tensor of a step. Here each chu
 their own gradient while they are still in the cache, and are never stored.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,56 +13,55 @@ from torch import Tensor
 CHUNK_ROWS = {"cpu": 512, "cuda": 8192}
 
 
-def softmax_gradient(
-    logits: Tensor, targets: Tensor, weights: Tensor, z_loss: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Each row's weighted cross-entropy, and the gradient of that plus the z-loss."""
+def unnormalized_softmax(logits: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    """exp(logits - top), each row's top, and each row's total.
+
+    The division by the total is left to the next product's result, which is much smaller.
+    """
     exact = logits.float()
-    top = exact.amax(-1, keepdim=True)
+    top = exact.detach().amax(-1, keepdim=True)
     exponentials = (exact - top).exp()
-    total = exponentials.sum(-1, keepdim=True)
-    log_total = top + total.log()
-    weights, targets = weights[:, None], targets[:, None]
-    is_target = torch.arange(logits.shape[1], device=logits.device).int() == targets.int()
-    gradient = exponentials * (weights * (1 + 2 * z_loss * log_total) / total)
-    gradient = torch.where(is_target, gradient - weights, gradient)
-    return (log_total - exact.gather(1, targets)) * weights, gradient.to(logits.dtype)
+    return exponentials.to(dtype), top, exponentials.sum(-1, keepdim=True)
 
 
 @dataclass(frozen=True)
 class HeadLoss:
-    """`weights` holds each token's share of the loss: 0 for padding."""
-
     dtype: torch.dtype
-    z_loss: Tensor
-    kernel: Callable[..., tuple[Tensor, Tensor]] = softmax_gradient
+    z_loss: float
+    softmax: Callable[..., tuple[Tensor, Tensor, Tensor]] = unnormalized_softmax
 
-    def value(self, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor) -> Tensor:
-        chunks = self._chunks(hidden, head.detach().to(self.dtype), targets, weights)
-        return torch.cat([losses for _, losses, _ in chunks]).sum()
-
-    def with_gradient(
+    def __call__(
         self,
         hidden: Tensor,
         head: Tensor,
         targets: Tensor,
-        weights: Tensor,
-        head_gradient: Tensor | None,
-    ) -> tuple[Tensor, Tensor]:
-        """The loss and its gradient by `hidden`. The head's is added to `head_gradient`, if any."""
-        head = head.detach().to(self.dtype)
-        losses, hidden_gradients = [], []
-        for rows, row_losses, gradient in self._chunks(hidden, head, targets, weights):
-            losses.append(row_losses)
-            hidden_gradients.append(gradient @ head)
-            if head_gradient is not None:
-                head_gradient.add_(gradient.T @ rows)
-        return torch.cat(losses).sum(), torch.cat(hidden_gradients).view(hidden.shape).float()
+        shares: Tensor,
+        *,
+        backward: bool = False,
+        head_gradient: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor | None]:
+        """The cross-entropy and, with `backward`, the gradient by `hidden` of that plus the z-loss.
 
-    def _chunks(
-        self, hidden: Tensor, head: Tensor, targets: Tensor, weights: Tensor
-    ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        columns = hidden.detach().to(self.dtype).flatten(0, 1), targets.flatten(), weights.flatten()
-        chunks = (column.split(CHUNK_ROWS[hidden.device.type]) for column in columns)
-        for rows, row_targets, row_weights in zip(*chunks, strict=True):
-            yield rows, *self.kernel(rows @ head.T, row_targets, row_weights, self.z_loss)
+        `shares` holds each token's share of the loss. The head's gradient is added to
+        `head_gradient`, if there is one.
+        """
+        head, size = head.detach().to(self.dtype), CHUNK_ROWS[hidden.device.type]
+        row_starts = torch.arange(targets.numel(), device=hidden.device) % size * len(head)
+        places = (row_starts + targets.flatten())[:, None]  # of the targets in their chunks
+        columns = hidden.detach().to(self.dtype).flatten(0, 1), places, shares.reshape(-1, 1)
+        losses, hidden_gradients = [], []
+        for rows, place, share in zip(*(column.split(size) for column in columns), strict=True):
+            logits = rows @ head.T
+            exponentials, top, total = self.softmax(logits, self.dtype)
+            log_total, own_logit = top + total.log(), logits.take(place)
+            losses.append((log_total - own_logit) * share)
+            if backward:
+                pull = 1 + 2 * self.z_loss * log_total if self.z_loss else 1.0
+                # With the target's term in its place, a row is its gradient up to one factor.
+                exponentials.put_(place, ((own_logit - top).exp() - total / pull).to(self.dtype))
+                factor = share * pull / total
+                hidden_gradients.append((exponentials @ head) * factor)
+                if head_gradient is not None:
+                    head_gradient.add_(exponentials.T @ (rows * factor).to(self.dtype))
+        loss = torch.cat(losses).sum()
+        return loss, torch.cat(hidden_gradients).view(hidden.shape) if backward else None

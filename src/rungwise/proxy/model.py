@@ -8,7 +8,14 @@ from torch.nn import functional
 
 from rungwise.core.parametrization import Role, Scaling
 from rungwise.core.shape import Shape
-from rungwise.proxy.attention import causal_attention, causal_scores, rope_angles, rotate
+from rungwise.proxy.attention import (
+    PLAIN_ATTENTION_MAX_POSITIONS,
+    attention_scores,
+    causal_attention,
+    causal_mask,
+    rope_angles,
+    rotate,
+)
 
 NORM_EPSILON = 1e-6
 
@@ -47,7 +54,7 @@ class Block(nn.Module):
             self.gate_up: [len(self.gate_up) // 2] * 2,
         }
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor) -> Tensor:
         dtype = self.qkv.dtype
         qkv = functional.linear(rms_norm(x, self.attention_gain).to(dtype), self.qkv)
         heads = qkv.unflatten(-1, (sum(self.head_counts), -1)).transpose(1, 2)
@@ -56,21 +63,22 @@ class Block(nn.Module):
             # Their gradient is then two short sums; one long sum is recompiled per batch size.
             gains = self.qk_gains[:, None].expand(-1, x.shape[1], -1)
             q, k = rms_norm(q, gains[0]), rms_norm(k, gains[1])
-        q, k = rotate(q, cos, sin).to(dtype), rotate(k, cos, sin).to(dtype)
+        q, k = rotate(q, cos, sin, dtype), rotate(k, cos, sin, dtype)
         if self.largest_logits is not None:
-            scores = causal_scores(q.detach(), k.detach(), self.attention_scale)
+            scores = attention_scores(q.detach(), k.detach(), mask, self.attention_scale)
             self.largest_logits.copy_(self.largest_logits.maximum(scores.amax((0, 2, 3))))
-        mixed = causal_attention(q, k, v, self.attention_scale).transpose(1, 2).flatten(2)
+        mixed = causal_attention(q, k, v, mask, self.attention_scale).transpose(1, 2).flatten(2)
         x = x + functional.linear(mixed, self.attention_out) * self.branch_multiplier
         gate_up = functional.linear(rms_norm(x, self.mlp_gain).to(dtype), self.gate_up)
         gate, up = gate_up.chunk(2, dim=-1)
-        gated = functional.silu(gate) * up
+        gated = gate * gate.sigmoid() * up  # silu's backward would take two exps
         return x + functional.linear(gated, self.mlp_out) * self.branch_multiplier
 
 
 class Decoder(nn.Module):
     cos: Tensor
     sin: Tensor
+    mask: Tensor
 
     def __init__(self, shape: Shape, scaling: Scaling, seq_len: int, watch_logits: bool) -> None:
         super().__init__()
@@ -83,6 +91,8 @@ class Decoder(nn.Module):
         angles = rope_angles(seq_len, shape.head_size, shape.rope_theta)
         self.register_buffer("cos", angles.cos(), persistent=False)
         self.register_buffer("sin", angles.sin(), persistent=False)
+        masked = seq_len if watch_logits or seq_len <= PLAIN_ATTENTION_MAX_POSITIONS else 0
+        self.register_buffer("mask", causal_mask(masked), persistent=False)
 
     def initialize(self, init_std: float, seed: int) -> None:
         generator = torch.Generator().manual_seed(seed)
@@ -96,7 +106,7 @@ class Decoder(nn.Module):
         """What the head multiplies: logits are this times `head.T`, and are left to the loss."""
         x = functional.embedding(tokens, self.embedding)
         for block in self.blocks:
-            x = run_block(block, x, self.cos, self.sin)
+            x = run_block(block, x, self.cos, self.sin, self.mask)
         return rms_norm(x, self.final_gain * self.scaling.logit_multiplier)
 
 

@@ -15,6 +15,7 @@ from rungwise.core.shape import Shape
 from rungwise.core.trial import DECAY_SHARE, WARMUP_SHARE, Precision, Start
 from rungwise.corpus.spec import STDLIB, DataSpec
 from rungwise.plan.architecture import read_architecture
+from rungwise.sweep.execution import ExecutorSpec, TrainerSpec
 
 
 class Architecture(Record):
@@ -105,6 +106,8 @@ class Study(Record):
     ladder: LadderChoices = LadderChoices()
     training: Training = Training()
     start: Start | None = None
+    executor: ExecutorSpec = ExecutorSpec()
+    trainer: TrainerSpec | None = None
 
     @model_validator(mode="after")
     def _widths_fit(self) -> Self:
