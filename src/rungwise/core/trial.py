@@ -16,6 +16,7 @@ from rungwise.core.records import Record
 from rungwise.core.shape import OwnShape, Shape
 
 Precision = Literal["bf16", "fp32"]
+Sharding = Literal["ddp", "fsdp"]
 WARMUP_SHARE, DECAY_SHARE = 0.05, 0.2  # of a run, unless the user says otherwise
 
 
@@ -111,8 +112,10 @@ class TrunkFiles:
         return self.directory / "trunk.safetensors"
 
     def remove_checkpoints(self) -> None:
-        for path in self.directory.glob("*.safetensors*"):  # a killed worker's drafts too
-            path.unlink(missing_ok=True)
+        """All but the trunk's, from which a longer horizon can go on."""
+        for pattern in ("*-steps.safetensors", ".*.draft", ".tmp*"):  # the last: safetensors' own
+            for path in self.directory.glob(pattern):
+                path.unlink(missing_ok=True)
 
 
 def default_init_std(width: int) -> float:

@@ -6,9 +6,9 @@ from pathlib import Path
 from rungwise.core.files import sole_writer
 from rungwise.core.recipe import Recipe
 from rungwise.core.shape import Shape
-from rungwise.core.trial import Outcome, Precision, Trial, TrunkFiles
+from rungwise.core.trial import Outcome, Precision, Sharding, Trial, TrunkFiles
 from rungwise.corpus.tokens import Corpus
-from rungwise.proxy.hardware import best_precision, claim_device
+from rungwise.proxy.hardware import best_precision, claim_device, explaining_shortages
 from rungwise.proxy.loop import LoopOptions, train_trial
 
 
@@ -64,11 +64,15 @@ def train_trunk(
     compile: bool,
     keep_weights: bool,
     on_progress: Callable[[int], None],
+    processes: int = 1,
+    sharding: Sharding = "ddp",
 ) -> None:
     """Train the runs of one trunk that have no result yet, shortest first."""
     corpus = Corpus.open(corpus_directory)
     device = claim_device(slot=slot, threads=threads)
-    options = LoopOptions(device=device, compile=compile, on_progress=on_progress)
+    options = LoopOptions(
+        device=device, compile=compile, set_damaged_aside=True, on_progress=on_progress
+    )
     for trial in sorted(trials, key=lambda trial: trial.recipe.steps):
         if not files.result(trial).exists():
             outcome = train_trial(
@@ -78,6 +82,7 @@ def train_trunk(
                 checkpoint=files.checkpoint(trial),
                 trunk_checkpoint=None if keep_weights else files.trunk_checkpoint,
             )
-            outcome.save(files.result(trial))
+            with explaining_shortages():
+                outcome.save(files.result(trial))
     if not keep_weights:
         files.remove_checkpoints()

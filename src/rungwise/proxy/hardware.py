@@ -1,10 +1,14 @@
 """Which device and precision to train with."""
 
 import ctypes
+import errno
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
+from rungwise.core.errors import RunError
 from rungwise.core.trial import Precision
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # glibc's malloc.h
@@ -37,3 +41,30 @@ def claim_device(*, slot: int = 0, threads: int | None = None) -> torch.device:
         for threshold in (_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD):
             ctypes.CDLL(None).mallopt(threshold, 1 << 30)
     return torch.device("cpu")
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    # On a CPU, torch raises a plain RuntimeError.
+    on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)
+    return on_cpu or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+@contextmanager
+def explaining_shortages() -> Iterator[None]:
+    """A lack of memory or disk says nothing about a recipe, so it must never become a loss."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise
+        raise RunError(
+            f"The disk has no room for the run's files ({error}). Earlier checkpoints and results "
+            "are intact: free some space, and run the same command again."
+        ) from None
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
+            raise
+        raise RunError(
+            f"The run is out of memory ({str(error) or 'on the host':.160}). No loss was recorded. "
+            "Use a smaller micro-batch, fewer workers, or several processes with fsdp sharding."
+        ) from None

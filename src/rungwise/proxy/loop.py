@@ -1,5 +1,6 @@
 """Train one trial, or the branches of one trunk, from wherever an earlier attempt got to."""
 
+import logging
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -14,8 +15,9 @@ from rungwise.core.shape import OwnShape
 from rungwise.core.trial import Outcome, Trial
 from rungwise.corpus.tokens import Corpus
 from rungwise.laws.noise import NoiseSample, noise_scale
-from rungwise.proxy.checkpoint import Checkpoint
+from rungwise.proxy.checkpoint import Checkpoint, DamagedCheckpointError
 from rungwise.proxy.decoder_learner import DecoderLearner
+from rungwise.proxy.hardware import explaining_shortages
 from rungwise.proxy.kernels import Kernels, compiled_kernels
 from rungwise.proxy.learner import Learner
 from rungwise.proxy.own_model import OwnLearner
@@ -34,10 +36,12 @@ class LoopOptions:
     compile: bool = True
     micro_batch_tokens: int | None = None
     checkpoint_seconds: float = 300.0
+    set_damaged_aside: bool = False  # in a sweep, nobody is there to delete a checkpoint
     on_progress: Callable[[int], None] = lambda tokens_seen: None
     on_notice: Callable[[str], None] = lambda sentence: None
 
 
+@explaining_shortages()
 def train_trial(
     trial: Trial,
     corpus: Corpus,
@@ -58,14 +62,31 @@ def train_trial(
         )
     corpus.require(trial.recipe.tokens, trial.seq_len)
     run = _Run(trial, corpus, options)
-    for path in (checkpoint, trunk_checkpoint):
-        if path and path.exists():
-            run.restore(path)
-            break
-    if trunk_checkpoint:
-        run.advance(trial.fork_step, trunk_checkpoint, save_last=True)
+    if own := _stored(checkpoint, options):
+        run.restore(own, checkpoint)
+    elif trunk_checkpoint:
+        trunk = _stored(trunk_checkpoint, options)
+        if not trunk or len(trunk.losses) <= trial.fork_step:
+            if trunk:
+                run.restore(trunk, trunk_checkpoint)
+            run.advance(trial.fork_step, trunk_checkpoint, save_last=True)
     run.advance(trial.recipe.steps, checkpoint, save_last=not trunk_checkpoint)
     return run.outcome()
+
+
+def _stored(path: Path, options: LoopOptions) -> Checkpoint | None:
+    try:
+        return Checkpoint.load(path) if path.exists() else None
+    except DamagedCheckpointError:
+        if not options.set_damaged_aside:
+            raise
+        aside = path.replace(path.with_suffix(".damaged"))
+        logging.getLogger(__name__).warning(
+            "%s was damaged, and is now %s. Its run goes on from an earlier point.",
+            path,
+            aside.name,
+        )
+        return None
 
 
 def _ready_learner(trial: Trial, corpus: Corpus, options: LoopOptions) -> Learner:
@@ -96,8 +117,7 @@ class _Run:
         self.noise = self.losses.new_full((windows, len(NoiseSample._fields)), torch.nan)
         self.step, self.seconds, self.diverged = 0, 0.0, False
 
-    def restore(self, path: Path) -> None:
-        stored = Checkpoint.load(path)
+    def restore(self, stored: Checkpoint, path: Path) -> None:
         self.step, self.seconds = len(stored.losses), stored.seconds
         if stored.trial.history_id(self.step) != self.trial.history_id(self.step):
             raise InputError(
