@@ -21,8 +21,8 @@ from rungwise.sweep.study import Study
 from rungwise.sweep.trunks import Lattice, Trunk
 from rungwise.sweep.workers import Workers
 
-RATES, BATCHES = [2.0**exponent for exponent in range(-8, -3)], (512, 1024, 2048, 4096)
-WIDTH, TOKENS = 160, 2**22
+RATES, BATCHES = [2.0**exponent for exponent in range(-8, -3)], (256, 512, 1024, 2048)
+WIDTH, TOKENS = 160, 2**20
 
 
 def comparison_trials(lattice, plan, store):

@@ -31,7 +31,9 @@ def test_a_ladder_fits_its_budget_and_stays_below_the_target(groups, tokens, tar
     assert len(ladder.widths) == 3
     assert ladder.widths[-1] <= 128 * groups
     assert ladder.lengths_tokens[-1] <= tokens / 2
-    assert all(length % ladder.max_batch_tokens == 0 for length in ladder.lengths_tokens)
+    assert all(
+        length % ladder.max_batch_tokens(ladder.widths[0]) == 0 for length in ladder.lengths_tokens
+    )
 
 
 def test_the_budget_that_a_refusal_asks_for_is_enough():
@@ -98,3 +100,40 @@ def test_a_study_saved_on_windows_reads_the_same(tmp_path):
     text = path.read_text().replace("[model]", "[Model]").replace('"2M"', '"2,000,000"')
     path.write_text(text, encoding="utf-8-sig", newline="\r\n")
     assert read_study(path) == clean
+
+
+@given(st.integers(16, 40), st.integers(10**10, 10**13), st.floats(1, 20))
+def test_isoflop_rungs_cost_the_same_and_their_batches_divide_them(groups, tokens, target_runs):
+    chosen = study(256 * groups, tokens, {"target_runs": target_runs}, ladder={"layout": "isoflop"})
+    ladder = lay_out(chosen, vocab=32_000)
+    assert ladder.expected_flops <= ladder.budget_flops
+    costs = [ladder.trunk_flops(width) for width in ladder.widths]
+    assert len(costs) >= 3
+    assert max(costs) / min(costs) < 1.07
+    for width in ladder.widths:
+        assert ladder.lengths_of(width)[0] % ladder.max_batch_tokens(width) == 0
+
+
+def test_a_variant_is_the_study_with_its_changes():
+    changes = {"dense": {}, "sparse": {"model": {"experts": 8}, "training": {"optimizer": "muon"}}}
+    both = study(variants=changes)
+    assert both.variant("dense") == study()
+    assert study().differences(both.variant("sparse")) == [
+        "model.experts was 1, now 8",
+        "training.optimizer was adamw, now muon",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("variants", "message"),
+    [
+        ({"alone": {}}, "list 2 to 12"),
+        ({"a": {}, "../b": {}}, "names a folder"),
+        ({"a": {}, "b": {"data": {"paths": ["other"]}}}, "one tokenizer and validation set"),
+        ({"a": {}, "b": {"target": {"width": 1}}}, "variants.b.target is not a known key"),
+        ({"a": {}, "b": {"model": {"expert": 8}}}, "variants.b: model.expert is not a known key"),
+    ],
+)
+def test_variants_that_cannot_be_compared_are_refused(variants, message):
+    with pytest.raises(InputError, match=message):
+        Study.parse(dict(study()) | {"variants": variants}, "The study").variant("b")

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from rungwise.core.estimates import Estimate, Estimates
@@ -11,6 +12,7 @@ from rungwise.core.recipe import OPTIMIZER_NAMES
 from rungwise.core.records import Record
 from rungwise.core.shape import Dimensions, OwnShape, Scale
 from rungwise.core.trial import Outcome, Trial
+from rungwise.fit.loss.law import Allocation
 from rungwise.fit.result import Fit, fit_runs
 from rungwise.report.runs import write_sweep_report
 from rungwise.report.training import TARGET, Curve, NoiseScale, Spend
@@ -32,6 +34,7 @@ class SweepResult(Record):
     runs: int
     ladder_flops: float
     seed_noise: float | None  # standard deviation of the loss between seeds, as a share of it
+    compute_optimal: Allocation | None  # of the target's 6ND, from an IsoFLOP ladder
     report: Path
 
 
@@ -41,16 +44,21 @@ def write_plan(store: Store, search: Search) -> tuple[Plan, Fit]:
     if store.plan_path.exists():
         return Plan.load(store.plan_path), Fit.load(fit_path)
     rows = run_rows(search.history)
-    text = io.StringIO()
-    writer = csv.DictWriter(text, rows[0], lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    write_whole(store.directory / "runs.csv", text.getvalue().encode())
+    write_runs(store.runs_path, rows)
     fit = fit_runs(table_of(rows), prior=search.lattice.ladder.prior)
     fit.save(fit_path)
     plan = _plan(fit, search)
     plan.save(store.plan_path)
     return plan, fit
+
+
+def write_runs(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    text = io.StringIO()
+    columns = dict.fromkeys(column for row in rows for column in row)
+    writer = csv.DictWriter(text, columns, lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_whole(path, text.getvalue().encode())
 
 
 def write_result(store: Store, search: Search, plan: Plan, fit: Fit, target: Trial) -> SweepResult:
@@ -68,6 +76,10 @@ def write_result(store: Store, search: Search, plan: Plan, fit: Fit, target: Tri
         spend.append(_spend(TARGET, [done], "trained after the prediction was stored"))
         shown[TARGET] = done
         verified = _verified(plan, done.outcomes[0])
+    best_split = None
+    if fit.loss and search.lattice.ladder.study.ladder.layout == "isoflop":
+        budget = 6 * target.shape.params_non_embedding * target.recipe.tokens
+        best_split = fit.loss.compute_optimal(budget)
     rows, report = run_rows(search.history), store.directory / "report.html"
     write_sweep_report(
         report,
@@ -89,6 +101,7 @@ def write_result(store: Store, search: Search, plan: Plan, fit: Fit, target: Tri
         runs=len(rows),
         ladder_flops=sum(finished.flops for finished in search.history),
         seed_noise=search.seed_noise(),
+        compute_optimal=best_split,
         report=report,
     )
 
@@ -187,7 +200,12 @@ def _caveats(search: Search, recipe: Estimates) -> list[str]:
         "Depth, context length, warm-up share, schedule and betas were held fixed, not tuned: the "
         "recipe is for these values."
     )
-    outcomes = (outcome for finished in search.history for outcome in finished.outcomes)
+    outcomes = [outcome for finished in search.history for outcome in finished.outcomes]
+    if rescued := sum(outcome.status == "rescued" for outcome in outcomes):
+        caveats.append(
+            f"The guard had to step in during {rescued} of the {len(outcomes)} runs. Their "
+            "settings count as unstable."
+        )
     return caveats + [caveat for outcome in outcomes for caveat in outcome.caveats]
 
 
@@ -202,7 +220,7 @@ def _spend(label: str, history: list[Finished], note: str) -> Spend:
     return Spend(
         label=label,
         trials=len(runs),
-        diverged=sum(outcome.loss is None for _, outcome in runs),
+        diverged=sum(outcome.stable_loss is None for _, outcome in runs),
         flops=sum(finished.flops for finished in history),
         flops_from_scratch=sum(trial.flops for trial, _ in runs),
         seconds=sum(finished.seconds for finished in history),

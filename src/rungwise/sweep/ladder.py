@@ -30,7 +30,7 @@ class Ladder(Record):
     study: Study
     shapes: tuple[AnyShape, ...]  # of the rungs, narrowest first
     target_shape: AnyShape
-    lengths_tokens: tuple[int, ...]  # each twice the last
+    lengths_tokens: tuple[int, ...]  # of the narrowest rung, each twice the last
 
     @property
     def widths(self) -> tuple[int, ...]:
@@ -62,8 +62,9 @@ class Ladder(Record):
         return sum(self.expected_trunks(width) * self.trunk_flops(width) for width in self.widths)
 
     @property
-    def max_batch_tokens(self) -> int:
-        return _largest_batch(self.lengths_tokens[0], self.study.model.seq_len)
+    def needed_budget(self) -> str:
+        flops = self.expected_flops * 1.005  # so that the rounded figure is enough
+        return f"{flops:.3g} FLOPs, or target_runs = {flops / self.target_flops:.3g}"
 
     @property
     def prior(self) -> Literal["mup", "none"]:
@@ -73,12 +74,29 @@ class Ladder(Record):
     def shape(self, width: int) -> AnyShape:
         return self.shapes[self.widths.index(width)]
 
+    def lengths_of(self, width: int) -> tuple[int, ...]:
+        if self.study.ladder.layout == "grid" or width == self.widths[0]:
+            return self.lengths_tokens
+        seq_len = self.study.model.seq_len
+        cost = self.shape(width).flops_per_token(seq_len) / self.shapes[0].flops_per_token(seq_len)
+        shortest = self.lengths_tokens[0] / cost
+        batch = _largest_batch(shortest, seq_len)
+        shortest = round(shortest / batch) * batch
+        return tuple(shortest << doubling for doubling in range(len(self.lengths_tokens)))
+
+    def reference_tokens(self, width: int) -> int:
+        """The length that sets warm-up and weight decay: the longest, before any were added."""
+        return self.lengths_of(width)[self.study.ladder.lengths - 1]
+
+    def max_batch_tokens(self, width: int) -> int:
+        return _largest_batch(self.lengths_of(width)[0], self.study.model.seq_len)
+
     def expected_trunks(self, width: int) -> int:
         return EXPECTED_TRUNKS_FIRST_RUNG if width == self.widths[0] else EXPECTED_TRUNKS
 
     def trunk_flops(self, width: int) -> float:
         """The longest run, and the decays of the shorter ones."""
-        *shorter, longest = self.lengths_tokens
+        *shorter, longest = self.lengths_of(width)
         tokens = longest + self.study.training.decay_share * sum(shorter)
         return tokens * self.shape(width).flops_per_token(self.study.model.seq_len)
 
@@ -116,14 +134,13 @@ def lay_out(study: Study, shape_of: ShapeOf) -> Ladder:
     if cheapest is None:
         needed = _MIN_SEQUENCES * study.model.seq_len * 2 ** (study.ladder.lengths - 1)
         raise InputError(
-            f"The runs are too short for a ladder: its longest needs {needed:,} tokens, and by "
+            f"The runs are too short for a ladder: its widest rung needs {needed:,} tokens, and by "
             "default the target twice that. Raise the tokens, or lower seq_len or ladder.lengths."
         )
     raise InputError(
         f"The budget, {format_count(cheapest.budget_flops)} FLOPs, is too small. The cheapest "
         f"ladder (widths {list(cheapest.widths)}, up to {cheapest.lengths_tokens[-1]:,} tokens) "
-        f"needs {cheapest.expected_flops * 1.005:.3g} FLOPs, or target_runs = "
-        f"{cheapest.expected_flops / cheapest.target_flops * 1.005:.3g}."
+        f"needs {cheapest.needed_budget}."
     )
 
 
@@ -141,8 +158,9 @@ def _require_room_for_warmup(study: Study) -> None:
 def _shrinking_ladders(study: Study, shape_of: ShapeOf) -> Iterator[Ladder]:
     """From half the target's width and tokens downwards, at its tokens per parameter."""
     chosen, seq_len = study.ladder, study.model.seq_len
+    first_share = 1 if chosen.layout == "isoflop" else 0.5  # there, wider rungs get fewer tokens
     for shrink in (2 ** (-notch / 16) for notch in count()):
-        longest = chosen.longest_tokens or study.target.tokens / 2 * shrink**2
+        longest = chosen.longest_tokens or study.target.tokens * first_share * shrink**2
         shortest = int(longest) >> (chosen.lengths - 1)
         if shortest < _MIN_SEQUENCES * seq_len or shrink < 1e-4:
             return
@@ -150,16 +168,22 @@ def _shrinking_ladders(study: Study, shape_of: ShapeOf) -> Iterator[Ladder]:
         shortest -= shortest % _largest_batch(shortest, seq_len)
         widths = [study.target.width] if study.start else chosen.widths or _widths(study, shrink)
         depth = chosen.depth or study.model.depth
-        yield Ladder(
+        ladder = Ladder(
             study=study,
             shapes=tuple(shape_of(width, depth) for width in sorted(set(widths))),
             target_shape=shape_of(study.target.width, study.model.depth),
             lengths_tokens=tuple(shortest << doubling for doubling in range(chosen.lengths)),
         )
+        if has_room_to_search(ladder):
+            yield ladder
+
+
+def has_room_to_search(ladder: Ladder) -> bool:
+    return ladder.lengths_of(ladder.widths[-1])[0] >= _MIN_SEQUENCES * ladder.study.model.seq_len
 
 
 def _widths(study: Study, shrink: float) -> list[int]:
-    """Three widths that span about a factor of two, in whole groups of heads."""
+    """In whole groups of heads: three that span a factor of two; for IsoFLOP, five and four."""
     step = study.model.width_step
     fewest = math.ceil(_MIN_WIDTH / step)
     if (fewest + 2) * step >= study.target.width:
@@ -169,9 +193,10 @@ def _widths(study: Study, shrink: float) -> list[int]:
             "head_size, or set ladder.widths."
         )
     top = max(fewest + 2, int(study.target.width / 2 * shrink / step))
-    bottom = max(fewest, top // 2)
-    return [step * groups for groups in (bottom, round(math.sqrt(bottom * top)), top)]
+    gaps = 4 if study.ladder.layout == "isoflop" else 2
+    bottom = max(fewest, top // gaps)
+    return [step * round(bottom * (top / bottom) ** (gap / gaps)) for gap in range(gaps + 1)]
 
 
-def _largest_batch(tokens: int, seq_len: int) -> int:
-    return seq_len << int(math.log2(tokens / seq_len / MIN_STEPS))
+def _largest_batch(tokens: float, seq_len: int) -> int:
+    return seq_len << max(0, int(math.log2(tokens / seq_len / MIN_STEPS)))

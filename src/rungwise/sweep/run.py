@@ -14,6 +14,7 @@ from rungwise.core.trial import Trial
 from rungwise.corpus.prepare import prepare_corpus
 from rungwise.corpus.tokens import Corpus
 from rungwise.sweep.answer import SweepResult, write_plan, write_result
+from rungwise.sweep.extension import continued
 from rungwise.sweep.ladder import AnyShape, Ladder, lay_out
 from rungwise.sweep.search import Search
 from rungwise.sweep.store import Store
@@ -144,7 +145,8 @@ def _prepare(
         described: OwnShape = pool.call("rungwise.proxy.own_model:describe", model.source, *sizes)
         return described
 
-    lattice = store.stored_lattice(study, shape_of(study.target.width, model.depth), corpus.digest)
+    if lattice := store.stored_lattice():
+        lattice = continued(lattice, study, shape_of, corpus.digest)
     ladder = lattice.ladder if lattice else lay_out(study, shape_of)
     corpus.require(ladder.lengths_tokens[-1], model.seq_len)
     return corpus, ladder, lattice
@@ -160,15 +162,18 @@ def _digest(checkpoint: str) -> str:
 
 def _search(lattice: Lattice, trainer: TrunkTrainer) -> Search:
     store, history, may_refine = trainer.store, list[Finished](), True
+    store.adopt(lattice)
     for number in count(1):
         chosen = store.stored_round(number)
         if chosen is None:
             chosen = Search(lattice, history).next_round(may_refine=may_refine)
             chosen.save(store.round_path(number))
         if not chosen.trunks:
-            break
+            if chosen.extension == lattice.extension:
+                break
+            continue
         spent = sum(finished.flops for finished in history) / lattice.ladder.budget_flops
         trainer.listener.on_message(f"Round {number}, with {spent:.0%} of the budget spent:")
         history += trainer.train(chosen.trunks)
-        may_refine &= not chosen.is_refining
+        may_refine &= not (chosen.is_refining and chosen.extension == lattice.extension)
     return Search(lattice, history)

@@ -52,7 +52,7 @@ class Search:
     history: Sequence[Finished]
 
     def next_round(self, *, may_refine: bool) -> Round:
-        """A round without trunks ends the search."""
+        """A round without trunks ends the search, until the study is extended."""
         ladder = self.lattice.ladder
         left = ladder.budget_flops - sum(finished.flops for finished in self.history)
         widest = max((finished.trunk.width for finished in self.history), default=0)
@@ -64,17 +64,17 @@ class Search:
                 if later > max(width, widest)
             )
             if trunks := self._afford(self._wanted(width), left - reserved):
-                return Round(trunks=tuple(trunks))
+                return Round(trunks=tuple(trunks), extension=self.lattice.extension)
         corners = self._choose(self._corners(), left, _REFINING_TRUNKS) if may_refine else []
-        return Round(trunks=tuple(corners), is_refining=True)
+        return Round(trunks=tuple(corners), is_refining=True, extension=self.lattice.extension)
 
     def seed_noise(self) -> float | None:
         """The standard deviation of ln(loss) between seeds, pooled over the run lengths."""
         samples = defaultdict(list)
         for finished in self.history:
             for trial, outcome in finished.runs:
-                if outcome.loss is not None:
-                    samples[trial.shape, trial.recipe].append(math.log(outcome.loss))
+                if (loss := outcome.stable_loss) is not None:
+                    samples[trial.shape, trial.recipe].append(math.log(loss))
         variances = [statistics.variance(logs) for logs in samples.values() if len(logs) > 1]
         return math.sqrt(statistics.mean(variances)) if variances else None
 
@@ -82,9 +82,13 @@ class Search:
         return self.reason_to_stop(width) in (_BRACKETED, _WITHIN_NOISE)
 
     def reason_to_stop(self, width: int) -> str:
-        losses = self._losses(width, self._lengths[-1])
+        losses = self._losses(width, self._reached(width))
         if (best := self.best(width)) is None:
-            return "every long run diverged" if losses else "the budget did not reach it"
+            return (
+                "every long run diverged or needed rescue"
+                if losses
+                else "the budget did not reach it"
+            )
         if self._wanted(width):
             return "the budget ran out before every optimum was bracketed"
         if self._frontier(losses, _RATE_AND_BATCH):
@@ -96,16 +100,23 @@ class Search:
         """That of the best long run of the widest rung that has one."""
         for width in reversed(self.lattice.ladder.widths):
             if best := self.best(width):
-                return self.lattice.trunk(width, best, self._lengths).trials[-1].recipe
-        raise InputError("Every long run diverged, at every rate tried. Check the data and model.")
+                return self.lattice.trunk(width, best, [self._reached(width)]).trials[0].recipe
+        raise InputError(
+            "Every long run diverged or needed rescue, at every rate tried. Check the data and "
+            "the model."
+        )
 
-    @property
-    def _lengths(self) -> tuple[int, ...]:
-        return self.lattice.ladder.lengths_tokens
+    def _lengths(self, width: int) -> tuple[int, ...]:
+        return self.lattice.ladder.lengths_of(width)
+
+    def _reached(self, width: int) -> int:
+        """The longest length that has runs: a horizon added later may have none yet."""
+        lengths = self._lengths(width)
+        return next((n for n in reversed(lengths) if self._losses(width, n)), lengths[-1])
 
     def _losses(self, width: int, tokens: int, replica: int = 0) -> Losses:
         return {
-            point: math.inf if outcome.loss is None else outcome.loss
+            point: outcome.stable_loss or math.inf
             for finished in self.history
             if (point := finished.trunk.point) and point.replica == replica
             if finished.trunk.width == width
@@ -114,21 +125,21 @@ class Search:
         }
 
     def best(self, width: int) -> Point | None:
-        losses = self._losses(width, self._lengths[-1])
+        losses = self._losses(width, self._reached(width))
         return min(
             (p for p in losses if losses[p] < math.inf), key=losses.__getitem__, default=None
         )
 
     def _wanted(self, width: int) -> list[Trunk]:
         """The longest runs come first, since their trunks bring the shorter ones along."""
-        *shorter, longest = self._lengths
+        *shorter, longest = self._lengths(width)
         losses, best = self._losses(width, longest), self.best(width)
-        if best is None:
+        if best is None or not losses:
             return self._trunks(width, dict.fromkeys(self._opening(width, losses), longest))
         points = self._frontier(losses, _RATE_AND_BATCH)
         needed = dict.fromkeys(points or self._frontier(losses, _DECAY), longest)
         if width == self.lattice.ladder.widths[0] and not any(
-            self._losses(width, longest, replica) for replica in _REPLICAS
+            done.trunk.point and done.trunk.point.replica for done in self.history
         ):
             needed |= {best.replace(replica=replica): longest for replica in _REPLICAS}
         for tokens in [] if points else reversed(shorter):
@@ -141,8 +152,13 @@ class Search:
             lowest = min(diverged, key=lambda point: point.lr_log2)
             return [_moved(lowest, "lr", -steps) for steps in (1, 2)]
         ladder = self.lattice.ladder
-        earlier = [best for other in ladder.widths if (best := self.best(other))]
+        earlier = [best for other in (*ladder.widths, width) if (best := self.best(other))]
         centre = earlier[-1] if earlier else self._guess()
+        most_sequences = ladder.max_batch_tokens(width) // ladder.study.model.seq_len
+        most_log2 = most_sequences.bit_length() - 1
+        centre = centre.replace(sequences_log2=min(centre.sequences_log2, most_log2))
+        while centre.decay_log2 > 0 and not self.lattice.holds(width, centre):
+            centre = _moved(centre, "weight_decay", -1)
         reach = (-1, 1) if earlier else (-2, -1, 1)
         return [
             centre,
@@ -152,7 +168,7 @@ class Search:
 
     def _guess(self) -> Point:
         ladder = self.lattice.ladder
-        batch_tokens = min(self._lengths[-1] ** 0.5, ladder.max_batch_tokens)
+        batch_tokens = ladder.lengths_tokens[-1] ** 0.5
         return Point(
             lr_log2=round(
                 math.log2(starting_lr(ladder.widths[0], ladder.study.training.optimizer))
@@ -187,19 +203,21 @@ class Search:
                     _moved(_moved(best, "lr", rate), "batch_tokens", batch)
                     for rate, batch in product((-1, 0, 1), repeat=2)
                 )
-                trunks += self._trunks(width, dict.fromkeys(around, self._lengths[-1]))
+                trunks += self._trunks(width, dict.fromkeys(around, self._reached(width)))
         return trunks
 
     def _trunks(self, width: int, longest_needed: dict[Point, int]) -> list[Trunk]:
         trunks = []
         for point, longest in longest_needed.items():
-            lengths = [
-                tokens
-                for tokens in self._lengths
-                if tokens <= longest and point not in self._losses(width, tokens, point.replica)
+            made = [
+                n for n in self._lengths(width) if point in self._losses(width, n, point.replica)
             ]
-            if lengths and self.lattice.holds(point):
-                trunks.append(self.lattice.trunk(width, point, lengths))
+            lengths = [n for n in self._lengths(width) if n <= longest and n not in made]
+            if lengths and self.lattice.holds(width, point):
+                earlier = self.lattice.trunk(width, point, made).trials
+                inherited = earlier[-1].fork_step if earlier else 0
+                trunk = self.lattice.trunk(width, point, lengths)
+                trunks.append(trunk.replace(inherited_steps=inherited))
         return trunks
 
     def _afford(self, trunks: list[Trunk], flops: float) -> list[Trunk]:

@@ -1,12 +1,10 @@
 """A study's folder. Every file in it is written whole, so a kill at any moment tears nothing."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from rungwise.core.errors import InputError
 from rungwise.core.trial import Outcome, Trial, TrunkFiles
-from rungwise.sweep.ladder import AnyShape
-from rungwise.sweep.study import Study
 from rungwise.sweep.trunks import Finished, Lattice, Round, Trunk
 
 
@@ -26,24 +24,33 @@ class Store:
     def plan_path(self) -> Path:
         return self.directory / "plan.json"
 
-    def stored_lattice(self, study: Study, target: AnyShape, data_digest: str) -> Lattice | None:
-        """What an earlier command began here, if it was the same study."""
-        if not self.lattice_path.exists():
-            return None
-        lattice = Lattice.load(self.lattice_path)
-        begun = lattice.ladder.study
-        # The data may move, as long as its content stays.
-        changes = begun.differences(study.replace(data=begun.data))
-        if not changes and lattice.ladder.target_shape != target:
-            changes.append("the model changed")
-        if lattice.data_digest != data_digest:
-            changes.append("the data or the tokenizer changed")
-        if changes:
-            raise InputError(
-                f"{self.directory} holds another study: {'; '.join(changes)}. Its runs would not "
-                "be comparable. Undo the change to resume it, or use another output folder."
-            )
-        return lattice
+    @property
+    def runs_path(self) -> Path:
+        return self.directory / "runs.csv"
+
+    def of_variant(self, name: str) -> "Store":
+        return Store(self.directory / "variants" / name)
+
+    def share_tokens_with(self, variant: "Store") -> None:
+        for folder in (self.tokens, variant.directory):
+            folder.mkdir(parents=True, exist_ok=True)
+        if not variant.tokens.exists():
+            variant.tokens.symlink_to(os.path.relpath(self.tokens, variant.directory))
+
+    def stored_lattice(self) -> Lattice | None:
+        return Lattice.load(self.lattice_path) if self.lattice_path.exists() else None
+
+    def adopt(self, lattice: Lattice) -> None:
+        """Store the study. If it was extended, its earlier answer is set aside first."""
+        stored = self.stored_lattice()
+        if stored and stored.extension != lattice.extension:
+            earlier = self.directory / "earlier" / str(lattice.extension)
+            for name in ("plan.json", "fit.json", "runs.csv", "report.html"):
+                if (path := self.directory / name).exists():
+                    earlier.mkdir(parents=True, exist_ok=True)
+                    path.replace(earlier / name)
+        if stored != lattice:
+            lattice.save(self.lattice_path)
 
     def round_path(self, number: int) -> Path:
         return self.directory / "rounds" / f"{number:04d}.json"

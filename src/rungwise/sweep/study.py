@@ -1,5 +1,6 @@
 """The study file: what the user states about data, architecture, target and budget."""
 
+import re
 import tomllib
 from importlib.resources import files
 from pathlib import Path
@@ -17,6 +18,12 @@ from rungwise.corpus.spec import STDLIB, DataSpec
 from rungwise.plan.architecture import read_architecture
 from rungwise.sweep.execution import ExecutorSpec, TrainerSpec
 
+MAX_VARIANTS = 12
+_AS_IN_SHAPE = (
+    *("qk_norm", "tied_embeddings", "rope_theta"),
+    *("experts", "top_k", "shared_experts", "attention", "softmax_every"),
+)
+
 
 class Architecture(Record):
     """What the rungs and the target have in common."""
@@ -30,10 +37,15 @@ class Architecture(Record):
     qk_norm: bool = False
     tied_embeddings: bool = False
     rope_theta: PositiveFloat = 10_000.0
+    experts: Count = 1
+    top_k: Count = 1
+    shared_experts: NonNegativeInt = 0
+    attention: Literal["softmax", "linear", "hybrid"] = "softmax"
+    softmax_every: Count = 4
 
     @model_validator(mode="after")
     def _one_model(self) -> Self:
-        for key in ("mlp_ratio", "qk_norm", "tied_embeddings", "rope_theta"):
+        for key in ("mlp_ratio", *_AS_IN_SHAPE):
             if self.source and getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} is for the built-in model. With source, leave it out.")
         return self
@@ -43,17 +55,15 @@ class Architecture(Record):
         return self.head_size * self.heads_per_kv_head
 
     def built_in(self, width: int, depth: int, vocab: int) -> Shape:
-        return Shape(
-            width=width,
-            depth=depth,
-            head_size=self.head_size,
-            kv_heads=width // self.width_step,
-            mlp_width=max(1, round(self.mlp_ratio * width)),
-            vocab=vocab,
-            qk_norm=self.qk_norm,
-            tied_embeddings=self.tied_embeddings,
-            rope_theta=self.rope_theta,
-        )
+        sizes = {
+            "width": width,
+            "depth": depth,
+            "head_size": self.head_size,
+            "kv_heads": width // self.width_step,
+            "mlp_width": max(1, round(self.mlp_ratio * width)),
+            "vocab": vocab,
+        }
+        return Shape.parse(sizes | self.model_dump(include=set(_AS_IN_SHAPE)), "The model")
 
 
 class Target(Record):
@@ -81,6 +91,7 @@ class LadderChoices(Record):
     depth: Count | None = None  # of the rungs; default: the target's
     longest_tokens: Count | None = None
     lengths: int = Field(default=3, ge=2, le=8)
+    layout: Literal["grid", "isoflop"] = "grid"  # isoflop: wider rungs are shorter, at equal cost
 
 
 class Training(Record):
@@ -98,6 +109,14 @@ class Training(Record):
     precision: Precision | None = None
 
 
+class Changes(Record):
+    """What sets one variant apart: keys of the study's own tables."""
+
+    data: dict[str, Any] = Field(default_factory=dict)
+    model: dict[str, Any] = Field(default_factory=dict)
+    training: dict[str, Any] = Field(default_factory=dict)
+
+
 class Study(Record):
     data: DataSpec
     model: Architecture
@@ -108,6 +127,33 @@ class Study(Record):
     start: Start | None = None
     executor: ExecutorSpec = ExecutorSpec()
     trainer: TrainerSpec | None = None
+    variants: dict[str, Changes] = Field(default_factory=dict)  # the first is the baseline
+
+    def variant(self, name: str) -> Self:
+        """The study of one variant alone."""
+        tables = {key: dict(getattr(self, key)) | own for key, own in self.variants[name] if own}
+        return self.parse(dict(self) | tables | {"variants": {}}, f"variants.{name}")
+
+    @model_validator(mode="after")
+    def _variants_compare(self) -> Self:
+        if self.variants and not 2 <= len(self.variants) <= MAX_VARIANTS:
+            raise ValueError(
+                f"list 2 to {MAX_VARIANTS} variants. An empty table, such as [variants.baseline], "
+                "is the study as it stands."
+            )
+        for name, changes in self.variants.items():
+            if not re.fullmatch(r"[a-z0-9][a-z0-9_.-]{0,59}", name):
+                raise ValueError(
+                    f"variant {name!r} names a folder: use lower-case letters, digits, _ . and -."
+                )
+            is_fixed = self.data.tokenizer and self.data.validation_paths
+            if changes.data and not (is_fixed and changes.data.keys() <= {"paths", "max_epochs"}):
+                raise ValueError(
+                    f"variant {name} changes the data, and losses compare only on one tokenizer "
+                    "and validation set. Give data.tokenizer and data.validation_paths, and let "
+                    "variants change only data.paths and data.max_epochs."
+                )
+        return self
 
     @model_validator(mode="after")
     def _widths_fit(self) -> Self:
@@ -139,20 +185,31 @@ def read_study(path: str | Path) -> Study:
     def locate(name: str) -> str:
         return name if name == STDLIB else str(path.resolve().parent / Path(name).expanduser())
 
+    def source_at(source: str) -> str:
+        return locate(source) if ":" not in source or ".py:" in source else source
+
     model = fields.get("model")
     if isinstance(model, dict) and isinstance(source := model.get("source"), str):
-        is_file = ":" not in source or ".py:" in source
-        model["source"] = locate(source) if is_file else source
+        model["source"] = source_at(source)
         if ":" not in source:
             _fill_from_config(fields, Path(model["source"]))
     study = Study.parse(fields, str(path))
+    variants = {}
+    for name, changes in study.variants.items():
+        own = study.variant(name)
+        if "paths" in changes.data:
+            changes = changes.replace(data=changes.data | {"paths": [*map(locate, own.data.paths)]})
+        if own.model.source and "source" in changes.model:
+            changes = changes.replace(model=changes.model | {"source": source_at(own.model.source)})
+        variants[name] = changes
     start = study.start and study.start.replace(checkpoint=locate(study.start.checkpoint))
     data = study.data.replace(
         paths=tuple(map(locate, study.data.paths)),
         validation_paths=tuple(map(locate, study.data.validation_paths)),
         tokenizer=study.data.tokenizer and locate(study.data.tokenizer),
     )
-    return study.replace(data=data, start=start)
+    trainer = study.trainer and study.trainer.located(path.resolve().parent)
+    return study.replace(data=data, start=start, trainer=trainer, variants=variants)
 
 
 def _fill_from_config(fields: dict[str, Any], config: Path) -> None:

@@ -10,8 +10,11 @@ import numpy as np
 from rungwise.core.recipe import Recipe, weight_decay_for
 from rungwise.core.records import Record
 from rungwise.core.runs import RunTable
+from rungwise.core.shape import Shape
 from rungwise.core.trial import Outcome, Precision, Trial
 from rungwise.sweep.ladder import AnyShape, Ladder
+
+_EXTRA = ("width", "depth", "seed", "active_params", "num_experts", "top_k")
 
 
 class Point(Record):
@@ -32,6 +35,7 @@ class Trunk(Record):
 
     point: Point | None = None  # the target lies off the lattice
     trials: tuple[Trial, ...]  # shortest first
+    inherited_steps: int = 0  # from the checkpoint that an earlier round left of this trunk
 
     @property
     def width(self) -> int:
@@ -48,9 +52,9 @@ class Trunk(Record):
     def new_steps(self, steps_made: Iterable[int] | None = None) -> list[int]:
         """Per trial, the steps that it did not inherit from a shorter one."""
         made = steps_made or [trial.recipe.steps for trial in self.trials]
-        own, inherited = [], 0
+        own, inherited = [], self.inherited_steps
         for trial, steps in zip(self.trials, made, strict=True):
-            own.append(steps - inherited)
+            own.append(max(0, steps - inherited))
             inherited = min(steps, trial.fork_step)
         return own
 
@@ -64,7 +68,8 @@ class Round(Record):
 
     format_version: Literal[1] = 1
     trunks: tuple[Trunk, ...]
-    is_refining: bool = False  # spends leftover budget around the optima; a study does so once
+    is_refining: bool = False  # spends leftover budget around the optima, once per extension
+    extension: int = 0
 
 
 @dataclass(frozen=True)
@@ -94,11 +99,12 @@ class Lattice(Record):
     ladder: Ladder
     precision: Precision
     data_digest: str
+    extension: int = 0  # how often the study was given more budget, rungs or tokens
 
-    def holds(self, point: Point) -> bool:
+    def holds(self, width: int, point: Point) -> bool:
         """Past these limits a run would be meaningless, not merely poor."""
-        most_sequences = self.ladder.max_batch_tokens // self.ladder.study.model.seq_len
-        steps = self.ladder.lengths_tokens[-1] / self._batch_tokens(point)
+        most_sequences = self.ladder.max_batch_tokens(width) // self.ladder.study.model.seq_len
+        steps = self.ladder.reference_tokens(width) / self._batch_tokens(point)
         return (
             -20 <= point.lr_log2 <= 3
             and 1 <= 2.0**point.sequences_log2 <= most_sequences
@@ -107,7 +113,7 @@ class Lattice(Record):
 
     def trunk(self, width: int, point: Point, lengths_tokens: Sequence[int]) -> Trunk:
         lr, batch_tokens = 2.0**point.lr_log2, self._batch_tokens(point)
-        longest = self.ladder.lengths_tokens[-1]
+        longest = self.ladder.reference_tokens(width)
         decay = weight_decay_for(
             timescale=2.0**-point.decay_log2, lr=lr, steps=longest / batch_tokens
         )
@@ -143,18 +149,22 @@ class Lattice(Record):
 
 def run_row(trial: Trial, outcome: Outcome | None = None) -> dict[str, Any]:
     """One row of runs.csv. Without an outcome, a run that could be made."""
-    recipe = trial.recipe
+    recipe, shape = trial.recipe, trial.shape
     return {
-        "width": trial.shape.width,
-        "depth": trial.shape.depth,
-        "params_non_embedding": trial.shape.params_non_embedding,
+        "width": shape.width,
+        "depth": shape.depth,
+        "params_non_embedding": shape.params_non_embedding,
+        "active_params": shape.active_non_embedding,
+        **(
+            {"num_experts": shape.experts, "top_k": shape.top_k} if isinstance(shape, Shape) else {}
+        ),
         "tokens": recipe.tokens,
         "flops": trial.flops,
         "seq_len": trial.seq_len,
         "lr": recipe.lr,
         "batch_tokens": recipe.batch_tokens,
         "weight_decay": recipe.weight_decay,
-        "loss": outcome and outcome.loss,
+        "loss": outcome and outcome.stable_loss,
         "status": outcome and outcome.status,
         "seed": trial.seed,
         "trunk": trial.trunk_id,
@@ -167,12 +177,12 @@ def run_rows(history: Iterable[Finished]) -> list[dict[str, Any]]:
 
 def table_of(rows: Sequence[dict[str, Any]]) -> RunTable:
     def column(name: str) -> list[Any]:
-        return [math.nan if row[name] is None else row[name] for row in rows]
+        return [math.nan if row.get(name) is None else row[name] for row in rows]
 
     return RunTable.of(
         params=column("params_non_embedding"),
         params_convention="params_non_embedding",
-        extra={name: np.array(column(name)) for name in ("width", "depth", "seed")},
+        extra={name: np.array(column(name)) for name in _EXTRA if rows and name in rows[0]},
         **{
             name: column(name)
             for name in ("tokens", "flops", "lr", "batch_tokens", "weight_decay", "loss", "trunk")

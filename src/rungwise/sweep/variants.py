@@ -1,0 +1,114 @@
+"""A study with variants: one sweep each, on the same rungs and budget, then their comparison."""
+
+import csv
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from rungwise.core.errors import InputError
+from rungwise.decide.compare import Comparison, compare_variants
+from rungwise.decide.sparsity import SparsityAdvice, best_sparsity
+from rungwise.decide.sparsity_law import fit_sparsity
+from rungwise.readers.tables import groups, read_runs
+from rungwise.report.decide.sections import comparison_section, sparsity_section
+from rungwise.report.page import Section, Table, write_page
+from rungwise.report.scene import QUANTITIES
+from rungwise.sweep.answer import SweepResult, write_runs
+from rungwise.sweep.ladder import Ladder
+from rungwise.sweep.store import Store
+from rungwise.sweep.study import Budget, Study
+
+
+class VariantsResult(SweepResult):
+    """`plan` and `verified` are the chosen variant's: the winner's, or else the baseline's."""
+
+    chosen: str
+    comparison: Comparison
+    sparsity: SparsityAdvice | None  # where the variants have three numbers of experts
+    variants: dict[str, SweepResult]
+
+
+def variant_studies(
+    study: Study, store: Store, price: Callable[[Study, Path], Ladder]
+) -> dict[str, Study]:
+    """Each variant's own study: with the baseline's budget, on rungs that all can afford."""
+    for name in study.variants:
+        store.share_tokens_with(store.of_variant(name))
+
+    def ladder_of(name: str, budget: Budget) -> Ladder:
+        return price(study.variant(name).replace(budget=budget), store.of_variant(name).directory)
+
+    budget = Budget(flops=round(ladder_of(next(iter(study.variants)), study.budget).budget_flops))
+    begun = [name for name in study.variants if store.of_variant(name).lattice_path.exists()]
+    smallest = min(
+        (ladder_of(name, budget) for name in begun or study.variants),
+        key=lambda ladder: (ladder.widths[-1], ladder.lengths_tokens[-1]),
+    )
+    rungs = study.ladder.replace(
+        widths=None if study.start else smallest.widths, longest_tokens=smallest.lengths_tokens[-1]
+    )
+    return {
+        name: study.variant(name).replace(budget=budget, ladder=rungs) for name in study.variants
+    }
+
+
+def compare_sweeps(store: Store, results: Mapping[str, SweepResult]) -> VariantsResult:
+    """Write the runs of all variants, the chosen one's plan, and the report."""
+    rows = []
+    for name in results:
+        with store.of_variant(name).runs_path.open(encoding="utf-8") as file:
+            rows += [{"variant": name} | row for row in csv.DictReader(file)]
+    write_runs(store.runs_path, rows)
+    table = read_runs(store.runs_path).table
+    tables, baseline = groups(table, "variant"), next(iter(results))
+    lattice = store.of_variant(baseline).stored_lattice()
+    assert lattice
+    size, tokens = lattice.ladder.target_shape, lattice.ladder.study.target.tokens
+    comparison = compare_variants(
+        {name: tables[name] for name in results},
+        baseline=baseline,
+        target=(size.active_non_embedding, tokens),
+    )
+    sections, sparsity = [comparison_section(comparison), _recipes(results)], None
+    if len({row.get("num_experts") for row in rows} - {None}) > 1:
+        try:
+            law = fit_sparsity(table)
+            sparsity = best_sparsity(law, flops=6 * size.active_non_embedding * tokens)
+            sections.append(sparsity_section(law, sparsity))
+        except InputError as refusal:
+            sections.append(Section("Sparsity", [str(refusal)]))
+    chosen, report = comparison.winner or baseline, store.directory / "report.html"
+    results[chosen].plan.save(store.plan_path)
+    about = f"Each variant was tuned on the same rungs and budget. plan.json is {chosen}'s."
+    write_page(report, " against ".join(results), about, sections)
+    totals = {
+        "runs": len(rows),
+        "ladder_flops": sum(result.ladder_flops for result in results.values()),
+        "report": report,
+    }
+    return VariantsResult(
+        **dict(results[chosen]) | totals,
+        chosen=chosen,
+        comparison=comparison,
+        sparsity=sparsity,
+        variants=dict(results),
+    )
+
+
+def _recipes(results: Mapping[str, SweepResult]) -> Section:
+    def row(name: str, result: SweepResult) -> list[str]:
+        cells = [name]
+        for key, estimate in result.plan.recipe:
+            show = QUANTITIES[key].show
+            cells.append(
+                f"{show(estimate.value)} ({show(estimate.low)} to {show(estimate.high)})"
+                if estimate
+                else "unsupported"
+            )
+        if not (verified := result.verified):
+            return [*cells, "not trained"]
+        return [*cells, show(verified.loss) if verified.loss else "diverged"]
+
+    header = "variant", "rate", "batch in tokens", "weight decay", "predicted loss", "measured loss"
+    caption = "With 90% intervals. The evidence for each is in variants/NAME/report.html."
+    rows = [row(*item) for item in results.items()]
+    return Section("Recipes at the target", [Table(header, rows, caption)])
