@@ -6,7 +6,7 @@ layer's output equally at every size. Weight decay is independent: lr x decay do
 width.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -15,7 +15,7 @@ from rungwise.core.counts import Count
 from rungwise.core.errors import InputError
 from rungwise.core.records import Record
 
-Role = Literal["embedding", "hidden", "head", "block_gain", "final_gain"]
+Role = Literal["embedding", "hidden", "router", "head", "block_gain", "final_gain"]
 # A router is a hidden matrix that Muon leaves to AdamW; a vector is a gain, a bias or a scalar.
 LayerRole = Literal["embedding", "hidden", "router", "head", "vector"]
 Optimizer = Literal["adamw", "muon", "lion", "sgd"]
@@ -157,6 +157,7 @@ def scaling_for(
     head_size: int,
     optimizer: Optimizer = "adamw",
     muon_scaling: MuonScaling = "rms",
+    routed: bool = False,
 ) -> Scaling:
     """The factors for a transformer whose widths all grow together.
 
@@ -180,6 +181,11 @@ def scaling_for(
         role: factors_for(exponents, *layer, optimizer, muon_scaling)
         for role, layer in layers.items()
     }
+    if routed:
+        # A router's outputs do not grow, so it is a head, with the multiplier in its weights. Were
+        # it to start as large as a hidden matrix, its gradient would drown the stream's.
+        as_head = replace(exponents, head_multiplier=0)
+        groups["router"] = factors_for(as_head, "head", Growth(wider, 1, deeper), optimizer)
     return Scaling(
         groups=groups,
         logit_multiplier=groups["head"].multiplier,

@@ -14,7 +14,7 @@ from rungwise.core.parametrization import (
 )
 from rungwise.core.records import Record
 from rungwise.core.schedules import Schedule, lr_factor
-from rungwise.core.shape import Dimensions
+from rungwise.core.shape import Dimensions, Shape
 
 OPTIMIZER_NAMES = {"adamw": "AdamW", "muon": "Muon", "lion": "Lion", "sgd": "SGD"}
 
@@ -42,6 +42,7 @@ class Recipe(Record):
     epsilon: PositiveFloat = 1e-8
     clip_norm: NonNegativeFloat = 1.0  # 0 turns clipping off
     z_loss: NonNegativeFloat = 0.0
+    balance_loss: NonNegativeFloat = 0.01  # per expert layer of the built-in trainer
     init_std: PositiveFloat | None = None  # None leaves initialization to the trainer
     schedule: Schedule = Schedule()
     batch_ramp: tuple[RampStage, ...] = ()
@@ -73,6 +74,7 @@ class Recipe(Record):
             head_size=size.head_size,
             optimizer=self.optimizer,
             muon_scaling=self.muon_scaling,
+            routed=isinstance(size, Shape) and size.experts > 1,
         )
 
     def lr_factor_at(self, step: int) -> float:

@@ -73,6 +73,12 @@ class Shape(Dimensions):
         return self.depth if self.attention == "linear" else 0
 
     @property
+    def attention_pattern(self) -> str:
+        if self.attention == "hybrid":
+            return f"hybrid (softmax every {self.softmax_every} layers)"
+        return self.attention
+
+    @property
     def heads(self) -> int:
         return self.width // self.head_size
 

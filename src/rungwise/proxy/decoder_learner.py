@@ -77,7 +77,8 @@ class DecoderLearner(Learner):
 
     def add_gradient(self, sequences: Tensor, shares: Tensor) -> Tensor:
         gradients, head = self.optimizer.gradients, self.model.head
-        hidden = self.model(sequences[:, :-1], self._kernels.block)
+        balance_weights = shares * self.trial.recipe.balance_loss
+        hidden = self.model(sequences[:, :-1], self._kernels.block, balance_weights)
         loss, upstream = self._head_loss(
             hidden, head, sequences[:, 1:], shares, backward=True, head_gradient=gradients.get(head)
         )

@@ -38,9 +38,13 @@ def compiled_kernels() -> Kernels:
     block = torch.compile(Block.forward, dynamic=False, fullgraph=True, options=_OPTIONS)
     softmax = torch.compile(unnormalized_softmax, dynamic=False, fullgraph=True, options=_OPTIONS)
 
-    def run_block(module: Block, x: Tensor, *positions: Tensor) -> Tensor:
+    def run_block(
+        module: Block, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, balance: Tensor | None
+    ) -> Tensor:
         torch._dynamo.maybe_mark_dynamic(x, 0)
-        return block(module, x, *positions)
+        if balance is not None:
+            torch._dynamo.maybe_mark_dynamic(balance, 0)
+        return block(module, x, cos, sin, mask, balance)
 
     def run_softmax(logits: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
         torch._dynamo.maybe_mark_dynamic(logits, 0)

@@ -23,12 +23,16 @@ def resolve_shape(plan: Plan | None, **values: Any) -> Shape:
             "and --depth, or plan from the config.json of a dense Llama-style model."
         )
     width, head_size = own.get("width", 64), own.get("head_size", 32)
+    # The experts that a token visits are together as wide as the dense MLP.
+    top_k = own.get("top_k", 2 if own.get("experts", 1) > 2 else 1)
+    visited = max(1, top_k + own.get("shared_experts", 0))
     defaults = {
         "width": width,
         "depth": 4,
         "head_size": head_size,
         "kv_heads": max(1, width // head_size),
-        "mlp_width": 3 * width,
+        "mlp_width": max(1, 3 * width // visited),
+        "top_k": top_k,
     }
     return Shape.parse(defaults | own, "The model")
 
