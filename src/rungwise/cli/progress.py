@@ -1,7 +1,7 @@
 """Live progress on stderr: bars on a terminal, and plain lines anywhere else."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from rich.console import Console
@@ -27,6 +27,13 @@ class Display:
         if bar not in self._bars:
             self._bars[bar] = self._progress.add_task(label)
         self._progress.update(self._bars[bar], description=label, completed=done, total=total)
+
+    def show_only(self, bars: Mapping[str, tuple[float, float]]) -> None:
+        """By label, what is done and the total."""
+        for label in self._bars.keys() - bars.keys():
+            self._progress.remove_task(self._bars.pop(label))
+        for label, (done, total) in bars.items():
+            self.show(label, label, done, total)
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""`rungwise init`, `rungwise sweep` and `rungwise demo`."""
+"""`rungwise init`, `sweep` and `demo`; `status`, `ask` and `tell`."""
 
 import shlex
 from collections.abc import Callable
@@ -14,11 +14,15 @@ if TYPE_CHECKING:
     from rungwise.sweep.answer import SweepResult
     from rungwise.sweep.ladder import Ladder
     from rungwise.sweep.run import Listener
+    from rungwise.sweep.status import Status
 
 app = typer.Typer()
 
 Out = Annotated[Path, typer.Option(help="The study's folder.", show_default=False)]
-WorkerCount = Annotated[int | None, typer.Option(min=1, help="Default: one per GPU or core.")]
+WorkerCount = Annotated[int | None, typer.Option(min=1, help="The most jobs at once.")]
+Folder = Annotated[Path, typer.Argument(help="The study's folder.")]
+StudyFile = Annotated[Path, typer.Argument(help="A study file; `rungwise init` writes one.")]
+_MOST_BARS = 20
 
 
 @app.command()
@@ -38,7 +42,7 @@ def init(
 
 @app.command()
 def sweep(
-    study: Annotated[Path, typer.Argument(help="A study file; `rungwise init` writes one.")],
+    study: StudyFile,
     out: Out,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the cost, and stop.")] = False,
     verify: Annotated[bool, typer.Option(help="Then train the target with the recipe.")] = False,
@@ -72,6 +76,78 @@ def demo(out: Out = Path("out/demo"), workers: WorkerCount = None, json: JsonFla
     _run(lambda listener: run_demo(out, workers=workers, listener=listener), json=json)
 
 
+@app.command()
+def status(folder: Folder, json: JsonFlag = False) -> None:
+    """Show a sweep's progress, spend and best recipe so far, even while it runs."""
+    from rungwise.sweep.status import sweep_status
+
+    found = sweep_status(folder)
+    if json:
+        print_json(found.model_dump(mode="json"))
+    else:
+        _print_status(found)
+
+
+@app.command()
+def ask(
+    study: StudyFile,
+    out: Out,
+    verify: Annotated[bool, typer.Option(help="After the plan, hand out the target.")] = False,
+    json: Annotated[bool, typer.Option("--json", help="It always prints JSON.")] = True,
+) -> None:
+    """Print the runs to make next. Once none is left, write the plan and the report."""
+    from rungwise.sweep import asking
+
+    print_json(asking.ask(study, out, verify=verify).model_dump(mode="json"))
+
+
+@app.command()
+def tell(
+    folder: Folder,
+    run_id: Annotated[str, typer.Argument(metavar="ID", help="As `ask` printed it.")],
+    loss: Annotated[float | None, typer.Option(help="Validation, in nats per token.")] = None,
+    diverged: Annotated[bool, typer.Option("--diverged", help="Not for a crash.")] = False,
+    json: JsonFlag = False,
+) -> None:
+    """Record the result of a run that `ask` handed out."""
+    from rungwise.sweep import asking
+
+    outcome = asking.tell(folder, run_id, loss=loss, diverged=diverged)
+    if json:
+        print_json({"id": run_id, "status": outcome.status, "loss": outcome.loss})
+    else:
+        print(f"Recorded {run_id}: {'diverged' if diverged else f'loss {loss}'}.")
+
+
+def _print_status(status: "Status") -> None:
+    for name, variant in status.variants.items():
+        print(f"Variant {name}")
+        _print_status(variant)
+        print()
+    print(
+        f"{status.state.capitalize()}. Runs: {status.runs_finished} finished "
+        f"({status.runs_unstable} unstable), {status.runs_open} open. Spent "
+        f"{status.spent_flops:.2g} of {status.budget_flops:.2g} FLOPs "
+        f"({status.spent_flops / status.budget_flops:.0%})."
+    )
+    if status.variants:
+        return
+    print_list(
+        "Running",
+        (f"{b.label}: {b.tokens_seen / b.tokens:.0%}, on {b.host}" for b in status.running),
+    )
+    if best := status.best:
+        base = best.recipe.parametrization.base_width
+        print(
+            f"\nBest run so far, at width {best.width} and {format_count(best.recipe.tokens)} "
+            f"tokens: loss {best.loss:.4f} with rate {best.recipe.lr:.3g}"
+            f"{f' (at muP base width {base})' if base else ''}, batch "
+            f"{best.recipe.batch_tokens:,} tokens, decay {best.recipe.weight_decay:.3g}."
+        )
+        plan = f"is in {status.plan}" if status.plan else "differs, and comes with the plan"
+        print(f"The target's recipe {plan}.")
+
+
 def _run(start: Callable[["Listener"], "SweepResult"], *, json: bool) -> None:
     from rungwise.cli.progress import live_display
     from rungwise.sweep.run import Listener
@@ -81,8 +157,8 @@ def _run(start: Callable[["Listener"], "SweepResult"], *, json: bool) -> None:
             Listener(
                 on_ladder=lambda ladder: display.say(_cost(ladder)),
                 on_message=display.say,
-                on_progress=lambda worker, job, tokens_seen: display.show(
-                    str(worker), job.label, tokens_seen, job.trials[-1].recipe.tokens
+                on_progress=lambda running: display.show_only(
+                    {beat.label: (beat.tokens_seen, beat.tokens) for beat in running[:_MOST_BARS]}
                 ),
             )
         )
@@ -125,6 +201,8 @@ def _print_result(result: "SweepResult") -> None:
     )
     if verified and verified.loss is None:
         print("\nThe target diverged. Add a rung nearer to its width, in a new study.")
+    elif verified and plan.recipe.loss is None:
+        print(f"\nThe target reached a loss of {verified.loss:.4f}.")
     elif verified:
         where = "inside" if verified.within_interval else "outside"
         print(

@@ -1,5 +1,6 @@
 """Files that are whole or absent, whenever the process is killed."""
 
+import errno
 import json
 import os
 from collections.abc import Iterator
@@ -7,7 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from rungwise.core.errors import InputError
+from rungwise.core.errors import InputError, RunError
+
+
+class NotJsonError(InputError):
+    """A file that is cut short, or that never was JSON."""
 
 
 @contextmanager
@@ -20,6 +25,13 @@ def drafting(path: Path) -> Iterator[Path]:
         with draft.open("rb+") as written:
             os.fsync(written.fileno())
         draft.replace(path)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise RunError(
+            f"The disk has no room for {path} ({error.strerror}). Earlier files are intact: free "
+            "some space, and run the same command again."
+        ) from None
     finally:
         draft.unlink(missing_ok=True)
 
@@ -51,4 +63,4 @@ def read_json(path: Path) -> Any:
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid JSON: {error}.") from None
+        raise NotJsonError(f"{path} is not valid JSON: {error}.") from None

@@ -5,22 +5,32 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import TypeVar
 
 from rungwise.core.counts import format_count
 from rungwise.core.errors import InputError, require_train_extra
-from rungwise.core.files import sole_writer
+from rungwise.core.files import NotJsonError, sole_writer
 from rungwise.core.shape import OwnShape
-from rungwise.core.trial import Trial
+from rungwise.core.trial import Outcome, Trial, TrunkFiles
 from rungwise.corpus.prepare import prepare_corpus
 from rungwise.corpus.tokens import Corpus
 from rungwise.sweep.answer import SweepResult, write_plan, write_result
+from rungwise.sweep.execution import TrainerSpec
 from rungwise.sweep.extension import continued
+from rungwise.sweep.jobs import Heartbeat, Job
 from rungwise.sweep.ladder import AnyShape, Ladder, lay_out
+from rungwise.sweep.own_trainer import (
+    OwnData,
+    require_passed,
+    require_variants_passed,
+    without_silent_mup,
+)
 from rungwise.sweep.search import Search
 from rungwise.sweep.store import Store
 from rungwise.sweep.study import Study, read_study, write_example_study
-from rungwise.sweep.trunks import Finished, Lattice, Trunk
-from rungwise.sweep.workers import Job, Workers
+from rungwise.sweep.trunks import Finished, Lattice, Round, Trunk
+from rungwise.sweep.variants import compare_sweeps, variant_studies
+from rungwise.sweep.workers import Workers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,10 +39,11 @@ class Listener:
 
     on_ladder: Callable[[Ladder], None] = lambda ladder: None  # before any training
     on_message: Callable[[str], None] = lambda sentence: None
-    on_progress: Callable[[int, Job, int], None] = lambda worker, job, tokens_seen: None
+    on_progress: Callable[[Sequence[Heartbeat]], None] = lambda running: None
 
 
 _SILENT = Listener()
+Stored = TypeVar("Stored")
 
 
 def price_sweep(study: Study | str | Path, out: str | Path) -> Ladder:
@@ -55,30 +66,54 @@ def run_sweep(
 
     Workers are spawned, so a script calls this under `if __name__ == "__main__":`.
     """
-    require_train_extra("torch", "safetensors")
     study = study if isinstance(study, Study) else read_study(study)
-    store = Store(Path(out))
-    with sole_writer(store.directory), Workers(count=workers, compile=compile) as pool:
+    store, with_torch = Store(Path(out)), study.trainer is None
+    if study.trainer and not study.trainer.command:
+        raise InputError(
+            "[trainer] has no command. Give one, or fetch the runs with `rungwise ask` and report "
+            "them with `rungwise tell`."
+        )
+    if with_torch and study.executor.kind == "local":
+        require_train_extra("torch", "safetensors")
+    pool = Workers(
+        study.executor, store.directory, count=workers, compile=compile, with_torch=with_torch
+    )
+    with sole_writer(store.directory), pool:
         pool.start()
-        listener.on_message("Preparing the data.")
-        corpus, ladder, lattice = _prepare(study, store, pool)
-        listener.on_ladder(ladder)
-        if verify:
-            corpus.require(study.target.tokens, study.model.seq_len)
-        if lattice is None:
-            precision = study.training.precision or pool.precision
-            lattice = Lattice(ladder=ladder, precision=precision, data_digest=corpus.digest)
-            lattice.save(store.lattice_path)
-        trainer = TrunkTrainer(store, corpus, pool, listener)
-        search = _search(lattice, trainer)
-        plan, fit = write_plan(store, search)
-        target = lattice.trial(ladder.target_shape, plan.settings)
-        if verify and not store.is_finished(target):
-            listener.on_message(
-                f"The prediction is stored in {store.plan_path}. Training the target."
+        return conduct(study, store, pool, verify=verify, listener=listener)
+
+
+def conduct(
+    study: Study, store: Store, pool: Workers, *, verify: bool, listener: Listener = _SILENT
+) -> SweepResult:
+    """The whole sweep, in a folder that the caller has locked."""
+    study = without_silent_mup(study)
+    if study.variants:
+        require_variants_passed(study)
+        studies = variant_studies(study, store, lambda own, at: _prepare(own, Store(at), pool)[1])
+        results = {}
+        for name, own in studies.items():
+            listener.on_message(f"Variant {name}.")
+            results[name] = conduct(
+                own, store.of_variant(name), pool, verify=verify, listener=listener
             )
-            trainer.train_target(target)
-        return write_result(store, search, plan, fit, target)
+        return compare_sweeps(store, results)
+    listener.on_message("Preparing the data.")
+    corpus, ladder, lattice = _prepare(study, store, pool)
+    listener.on_ladder(ladder)
+    if verify:
+        corpus.require(study.target.tokens, study.model.seq_len)
+    if lattice is None:
+        precision = study.training.precision or pool.precision
+        lattice = Lattice(ladder=ladder, precision=precision, data_digest=corpus.digest)
+    trainer = TrunkTrainer(store, corpus, pool, listener, study.trainer)
+    search = _search(lattice, trainer)
+    plan, fit = write_plan(store, search)
+    target = lattice.trial(ladder.target_shape, plan.settings)
+    if not trainer.stored(Trunk(trials=(target,))) and verify:
+        listener.on_message(f"The prediction is stored in {store.plan_path}. Training the target.")
+        trainer.train_target(target)
+    return write_result(store, search, plan, fit, target)
 
 
 def run_demo(
@@ -94,41 +129,67 @@ def run_demo(
 @dataclass(frozen=True)
 class TrunkTrainer:
     store: Store
-    corpus: Corpus
+    corpus: Corpus | OwnData
     pool: Workers
     listener: Listener = _SILENT
+    trainer: TrainerSpec | None = None
 
     def train(self, trunks: Sequence[Trunk]) -> list[Finished]:
         """Train what has no result yet."""
-        waiting = [trunk for trunk in trunks if not all(map(self.store.is_finished, trunk.trials))]
+        stored = [self.stored(trunk) for trunk in trunks]
+        waiting = [trunk for trunk, done in zip(trunks, stored, strict=True) if not done]
         # The slowest first, so that the workers end together.
         waiting.sort(key=lambda trunk: (-sum(trunk.flops()), -trunk.trials[-1].recipe.steps))
         self._run([self._job(trunk.label, trunk.trials) for trunk in waiting])
-        return [self.store.finished(trunk) for trunk in trunks]
+        return [
+            done or self.store.finished(trunk) for trunk, done in zip(trunks, stored, strict=True)
+        ]
 
     def train_target(self, trial: Trial) -> None:
         self._run([self._job(f"the target, width {trial.shape.width}", [trial], is_target=True)])
 
+    def stored(self, trunk: Trunk) -> Finished | None:
+        files = self.store.files(trunk.trials[0])  # once, since its name is a hash
+        found = [
+            self.unless_torn(path, Outcome.load) if path.exists() else None
+            for path in map(files.result, trunk.trials)
+        ]
+        return Finished(trunk, tuple(filter(None, found))) if all(found) else None
+
+    def unless_torn(self, path: Path, load: Callable[[Path], Stored]) -> Stored | None:
+        """A power cut or an interrupted copy can tear a file that was written whole."""
+        try:
+            return load(path)
+        except NotJsonError:
+            path.replace(path.with_suffix(".damaged"))
+            self.listener.on_message(f"{path} is damaged. It is set aside, and made again.")
+            return None
+
     def _job(self, label: str, trials: Sequence[Trial], *, is_target: bool = False) -> Job:
-        return Job(label, trials, self.store.files(trials[0]), self.corpus.directory, is_target)
+        corpus, files = self.corpus, TrunkFiles(self.store.files(trials[0]).directory.absolute())
+        files.directory.mkdir(parents=True, exist_ok=True)
+        data = corpus.paths if isinstance(corpus, OwnData) else (str(corpus.directory),)
+        return Job(label, trials, files, data, is_target, self.trainer)
 
     def _run(self, jobs: Sequence[Job]) -> None:
         def announce(job: Job) -> None:
             trial = job.trials[-1]
-            loss = self.store.outcome(trial).loss
-            result = "diverged" if loss is None else f"loss {loss:.4f}"
+            outcome = self.store.outcome(trial)
+            result = "diverged" if outcome.loss is None else f"loss {outcome.loss:.4f}"
+            rescue = ", after a rescue" * (outcome.status == "rescued")
             self.listener.on_message(
-                f"  {job.label}, {format_count(trial.recipe.tokens)} tokens: {result}"
+                f"  {job.label}, {format_count(trial.recipe.tokens)} tokens: {result}{rescue}"
             )
 
-        self.pool.run(jobs, self.listener.on_progress, announce)
+        self.pool.run(jobs, self.listener.on_progress, announce, self.listener.on_message)
 
 
 def _prepare(
     study: Study | str | Path, store: Store, pool: Workers
-) -> tuple[Corpus, Ladder, Lattice | None]:
-    study = study if isinstance(study, Study) else read_study(study)
-    corpus, model = prepare_corpus(study.data, store.tokens), study.model
+) -> tuple[Corpus | OwnData, Ladder, Lattice | None]:
+    study = without_silent_mup(study if isinstance(study, Study) else read_study(study))
+    corpus = OwnData.of(study.data) if study.trainer else prepare_corpus(study.data, store.tokens)
+    model = study.model
     if study.start:
         if corpus.bytes_per_token and not study.data.tokenizer:
             raise InputError(
@@ -146,10 +207,25 @@ def _prepare(
         return described
 
     if lattice := store.stored_lattice():
-        lattice = continued(lattice, study, shape_of, corpus.digest)
+        lattice = continued(
+            _with_mended_command(lattice, study, store), study, shape_of, corpus.digest
+        )
     ladder = lattice.ladder if lattice else lay_out(study, shape_of)
     corpus.require(ladder.lengths_tokens[-1], model.seq_len)
+    if study.trainer:
+        require_passed(study.trainer, ladder)
     return corpus, ladder, lattice
+
+
+def _with_mended_command(lattice: Lattice, study: Study, store: Store) -> Lattice:
+    """A trainer's command is free to change until it has given a result."""
+    begun = lattice.ladder.study
+    if not (begun.trainer and begun.trainer.command and study.trainer):
+        return lattice
+    if any(any(store.directory.glob(made)) for made in ("trunks/*/*.json", "slurm/*.job")):
+        return lattice
+    ladder = lattice.ladder.replace(study=begun.replace(trainer=study.trainer))
+    return lattice.replace(ladder=ladder)
 
 
 def _digest(checkpoint: str) -> str:
@@ -164,7 +240,8 @@ def _search(lattice: Lattice, trainer: TrunkTrainer) -> Search:
     store, history, may_refine = trainer.store, list[Finished](), True
     store.adopt(lattice)
     for number in count(1):
-        chosen = store.stored_round(number)
+        path = store.round_path(number)
+        chosen = trainer.unless_torn(path, Round.load) if path.exists() else None
         if chosen is None:
             chosen = Search(lattice, history).next_round(may_refine=may_refine)
             chosen.save(store.round_path(number))

@@ -1,190 +1,164 @@
-"""Long-lived worker processes, one per core or GPU.
+"""One polling loop over the executors: it starts jobs, retries lost ones and reports failures."""
 
-Each has a pool of its own, because in a shared pool one death fails the healthy workers too. The
-trainer is named by a string, so this process never imports torch.
-"""
-
-import multiprocessing
-import os
-import signal
-import threading
-from collections import Counter, deque
+import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
-from concurrent.futures.process import BrokenProcessPool
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
+from dataclasses import replace
+from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from rungwise.core.errors import InputError, RunError
-from rungwise.core.trial import Precision, Trial, TrunkFiles
+from rungwise.core.trial import Precision
+from rungwise.sweep.execution import ExecutorSpec
+from rungwise.sweep.jobs import BEAT_SECONDS, Failure, Hardware, Heartbeat, Job
+from rungwise.sweep.on_local import LocalExecutor
 
-ATTEMPTS = 3  # per trunk, when its worker is killed
-_STEP_FLOPS_PER_THREAD = 10**10  # on less, threads mostly wait for each other
+ATTEMPTS = 3  # in a row that store nothing, when a trunk's worker is lost
 _POLL_SECONDS = 0.5
-_SPAWN = multiprocessing.get_context("spawn")
+_CLUSTERS = {"ray": ("ray", "RayExecutor"), "slurm": ("submitit", "SlurmExecutor")}
+
+# A future's result is the failure, if any. It raises if the worker was lost.
+Running = dict[Future[Failure | None], list[Job]]
 
 
-@dataclass(frozen=True)
-class Job:
-    """The trials of one trunk."""
+class Executor(Protocol):
+    def hardware(self) -> Hardware:
+        """What a worker has. It is refused here if it cannot see the study's folder."""
 
-    label: str
-    trials: Sequence[Trial]
-    files: TrunkFiles
-    corpus_directory: Path
-    is_target: bool = False  # trained alone, on the cores that it can use, and its weights are kept
+    def start(self, waiting: list[Job]) -> Running:
+        """Start, or adopt, those of these jobs for which there is room."""
+
+    def poll(self) -> None:
+        """Settle the futures that do not settle themselves."""
+
+    def close(self, *, gently: bool) -> None: ...
 
 
 class Workers:
-    def __init__(self, *, count: int | None = None, compile: bool = True) -> None:
-        self._compile = compile
-        self._pools: dict[int, ProcessPoolExecutor] = {}
-        self._tokens_seen = _SPAWN.RawArray("q", 4096)
-        # Workers end when the writing end closes: by `__exit__`, or by this process's death.
-        self._lifeline, self._held = _SPAWN.Pipe(duplex=False)
-        self._wanted = count
-        self._hardware: Future[tuple[int, Precision]] | None = None
+    def __init__(
+        self,
+        spec: ExecutorSpec | None = None,
+        directory: Path = Path(),
+        *,
+        count: int | None = None,
+        compile: bool = True,
+        with_torch: bool = True,
+    ) -> None:
+        spec = spec or ExecutorSpec()
+        self.spec = spec.replace(workers=count) if count else spec
+        self._directory = directory.absolute()
+        self._options = {"compile": compile, "with_torch": with_torch}
+        self._local = LocalExecutor(self.spec, **self._options)
+        self._opened: list[Executor] = [self._local]
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *error: object) -> None:
-        self._held.close()
-        for pool in self._pools.values():
-            pool.shutdown(cancel_futures=True)
-        self._lifeline.close()
+    def __exit__(self, error: object, *details: object) -> None:
+        for executor in self._opened:
+            executor.close(gently=error is None)
+
+    @cached_property
+    def _executor(self) -> Executor:
+        if (kind := self.spec.kind) != "local":
+            library, name = _CLUSTERS[kind]
+            if find_spec(library) is None:
+                raise InputError(
+                    f'executor.kind = "{kind}" needs {library}. In the rungwise checkout, run: '
+                    f'pip install ".[{kind}]"'
+                )
+            cluster = resolve_name(f"rungwise.sweep.on_{kind}:{name}")
+            self._opened.append(cluster(self.spec, self._directory, **self._options))
+        return self._opened[-1]
 
     @property
     def precision(self) -> Precision:
-        return self._describe()[1]
+        return self._executor.hardware().precision
 
-    @property
-    def count(self) -> int:
-        return min(self._wanted or self._describe()[0] or _cores(), len(self._tokens_seen))
-
-    def start(self) -> Future[tuple[int, Precision]]:
-        """Have the first worker load torch, while the caller does something else."""
-        self._hardware = self._hardware or self._pool(0).submit(_describe_hardware)
-        return self._hardware
+    def start(self) -> None:
+        """Connect, or have the first worker load torch while the caller does something else."""
+        if self._executor is self._local:
+            self._local.warm_up()
 
     def call(self, function: str, *arguments: object) -> Any:
-        """Run `module:function` in a worker, because it needs torch."""
-        self._describe()
-        return self._pool(0).submit(_call, function, *arguments).result()
+        """Run `module:function` in another process of this machine, because it needs torch."""
+        return self._local.call(function, *arguments)
 
     def run(
         self,
         jobs: Sequence[Job],
-        on_progress: Callable[[int, Job, int], None] = lambda slot, job, tokens_seen: None,
+        on_progress: Callable[[Sequence[Heartbeat]], None] = lambda running: None,
         on_done: Callable[[Job], None] = lambda job: None,
+        on_message: Callable[[str], None] = lambda sentence: None,
     ) -> None:
-        """Finish every job. Results travel through the files."""
-        waiting, deaths = deque(jobs), Counter[Path]()
-        running: dict[Future[None], tuple[int, Job]] = {}
-        while waiting or running:
-            busy = {slot for slot, _ in running.values()}
-            for slot in [slot for slot in range(self.count) if slot not in busy][: len(waiting)]:
-                job = waiting.popleft()
-                running[self._submit(slot, job)] = slot, job
-            finished, _ = wait(running, timeout=_POLL_SECONDS, return_when=FIRST_COMPLETED)
-            for slot, job in running.values():
-                on_progress(slot, job, self._tokens_seen[slot])
-            for future in finished:
-                slot, job = running.pop(future)
-                error = future.exception()
-                if isinstance(error, BrokenProcessPool):
-                    self._pools.pop(slot).shutdown()
-                    deaths[job.files.directory] += 1
-                    if deaths[job.files.directory] < ATTEMPTS:
-                        waiting.appendleft(job)
-                        continue
-                if error:
-                    raise _explain(error, job) from error
-                on_done(job)
-
-    def _describe(self) -> tuple[int, Precision]:
-        try:
-            return self.start().result()
-        except BrokenProcessPool:
-            raise RunError(
-                "A worker ended while starting. In a script, call the sweep under "
-                '`if __name__ == "__main__":`. Otherwise, run the same command again.'
-            ) from None
-
-    def _submit(self, slot: int, job: Job) -> Future[None]:
-        self._tokens_seen[slot] = 0
-        step_flops = job.trials[0].flops // job.trials[0].recipe.steps
-        useful = max(1, step_flops // _STEP_FLOPS_PER_THREAD) if job.is_target else 1
-        threads = min(useful, self.count, _cores())
-        try:
-            return self._pool(slot).submit(_train, job, slot, threads, self._compile)
-        except BrokenProcessPool as error:  # it died while idle
-            failed: Future[None] = Future()
-            failed.set_exception(error)
-            return failed
-
-    def _pool(self, slot: int) -> ProcessPoolExecutor:
-        if slot not in self._pools:
-            shared = self._lifeline, self._tokens_seen
-            self._pools[slot] = ProcessPoolExecutor(1, _SPAWN, _start_worker, shared)
-        return self._pools[slot]
+        """Finish every job. After a failure none is started, and the running ones may end."""
+        waiting = [replace(job, executor=self.spec) for job in jobs]
+        running: Running = {}
+        failures: list[Exception] = []
+        retries, shown_at = _Retries(), time.monotonic()
+        while running or (waiting and not failures):
+            if waiting and not failures:
+                started = self._executor.start(waiting)
+                taken = {id(job) for pack in started.values() for job in pack}
+                waiting = [job for job in waiting if id(job) not in taken]
+                running |= started
+            self._executor.poll()
+            for future in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
+                for job in running.pop(future):
+                    if job.is_finished:
+                        on_done(job)
+                    elif isinstance(verdict := retries.judge(job, future), Job):
+                        on_message(f"  {job.label}: interrupted, and started again.")
+                        waiting.insert(0, verdict)
+                    else:
+                        if running and not failures:
+                            on_message(f"{verdict}\nWaiting for the runs that are under way.")
+                        failures.append(verdict)
+            if time.monotonic() - shown_at > BEAT_SECONDS:
+                paths = [job.heartbeat_path for pack in running.values() for job in pack]
+                on_progress([beat for beat in map(Heartbeat.read, paths) if beat])
+                shown_at = time.monotonic()
+        if failures:
+            raise failures[0]
 
 
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+class _Retries:
+    def __init__(self) -> None:
+        self._losses = Counter[tuple[Path, float]]()
+
+    def judge(self, job: Job, future: Future[Failure | None]) -> Job | Exception:
+        """The job to start in place of this unfinished one, or why to give up."""
+        lost = future.exception()
+        failure = None if lost else future.result()
+        if failure is None:
+            # A run that outlasts a cluster's time limit loses many workers, and still advances.
+            state = job.files.directory, _last_stored(job)
+            self._losses[state] += 1
+            if self._losses[state] < ATTEMPTS:
+                return job
+            why = str(lost or "its results did not appear").rstrip(".")
+            failure = Failure(
+                cause=f"its worker was lost {ATTEMPTS} times, perhaps out of memory or time ({why})"
+            )
+        if failure.kind in ("input", "explained"):
+            return (InputError if failure.kind == "input" else RunError)(failure.cause)
+        if failure.kind == "memory" and job.per_gpu(gpu_bytes=2**60) > 1:
+            return replace(job, executor=job.executor.replace(trials_per_gpu=1))
+        return RunError(
+            f"The run at {job.label} failed: {failure.cause.rstrip('.')}.\nNo loss was recorded "
+            "for it. Finished runs are kept: remove the cause, and run the same command again."
+        )
 
 
-def _explain(error: BaseException, job: Job) -> Exception:
-    if isinstance(error, InputError):
-        return InputError(str(error))
-    died = isinstance(error, BrokenProcessPool)
-    cause = f"its worker died {ATTEMPTS} times, perhaps out of memory" if died else repr(error)
-    return RunError(
-        f"The run at {job.label} failed: {cause}. No loss was recorded for it. Finished runs are "
-        "kept: remove the cause, and run the same command again."
-    )
-
-
-# What follows runs in the workers.
-
-_shared: dict[str, Any] = {}
-
-
-def _start_worker(lifeline: Connection, tokens_seen: Any) -> None:
-    def end_with_coordinator() -> None:
-        with suppress(EOFError, OSError):
-            lifeline.recv()
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # the coordinator answers Ctrl-C
-    threading.Thread(target=end_with_coordinator, daemon=True).start()
-    _shared["tokens_seen"] = tokens_seen
-
-
-def _call(function: str, *arguments: object) -> Any:
-    return resolve_name(function)(*arguments)
-
-
-def _describe_hardware() -> tuple[int, Precision]:
-    hardware = resolve_name("rungwise.proxy.hardware")
-    return hardware.gpu_count(), hardware.best_precision()
-
-
-def _train(job: Job, slot: int, threads: int, compile: bool) -> None:
-    def report(tokens_seen: int) -> None:
-        _shared["tokens_seen"][slot] = tokens_seen
-
-    resolve_name("rungwise.proxy.api:train_trunk")(
-        job.trials,
-        job.files,
-        job.corpus_directory,
-        slot=slot,
-        threads=threads,
-        compile=compile,
-        keep_weights=job.is_target,
-        on_progress=report,
-    )
+def _last_stored(job: Job) -> float:
+    times = [0.0]
+    for pattern in ("*.json", "*.safetensors"):
+        for path in job.files.directory.glob(pattern):
+            with suppress(FileNotFoundError):
+                times.append(path.stat().st_mtime)
+    return max(times)
