@@ -46,7 +46,18 @@ def train(
     depth: Annotated[Size, count_option("Default: 4.")] = None,
     head_size: Annotated[Size, count_option("Default: 32.")] = None,
     kv_heads: Annotated[Size, count_option("Default: one per query head.")] = None,
-    mlp_width: Annotated[Size, count_option("Default: 3 x width.")] = None,
+    mlp_width: Annotated[
+        Size, count_option("Of one expert. Default: 3 x width, over those visited.")
+    ] = None,
+    experts: Annotated[Size, count_option("Routed experts. Default: 1, a dense MLP.")] = None,
+    top_k: Annotated[
+        Size, count_option("Experts per token. Default: 2, from 3 experts on.")
+    ] = None,
+    shared_experts: Annotated[Size, _option("Visited by every token. Default: 0.")] = None,
+    attention: Annotated[
+        Literal["softmax", "linear", "hybrid"] | None, _option("Default: softmax.")
+    ] = None,
+    softmax_every: Annotated[Size, count_option("In a hybrid, in layers. Default: 4.")] = None,
     vocab: Annotated[Size, count_option("Default: 2048, or what the tokens need.")] = None,
     qk_norm: Annotated[bool | None, _option("Normalize queries and keys.")] = None,
     tied_embeddings: Annotated[bool | None, _option("Use the embedding as the head.")] = None,
@@ -62,6 +73,7 @@ def train(
     beta2: Annotated[Setting, _option("Default: 0.95.")] = None,
     clip_norm: Annotated[Setting, _option("0 turns clipping off. Default: 1.")] = None,
     z_loss: Annotated[Setting, _option("Default: 0.")] = None,
+    balance_loss: Annotated[Setting, _option("Per expert layer. Default: 0.01.")] = None,
     init_std: Annotated[Setting, _option("Default: 0.64 / sqrt(base width).")] = None,
     schedule: Annotated[
         Literal["wsd", "cosine", "linear", "constant"] | None, _option("Default: wsd.")
@@ -78,6 +90,11 @@ def train(
     precision: Annotated[Literal["bf16", "fp32"] | None, _option("Default: the faster.")] = None,
     threads: Annotated[Size, count_option("CPU threads. Default: all cores.")] = None,
     micro_batch_tokens: Annotated[Size, count_option("Lower it to save memory.")] = None,
+    guard: Annotated[bool, typer.Option(help="Skip and roll back loss spikes.")] = True,
+    processes: Annotated[int, typer.Option(min=1, help="On this machine, one per GPU.")] = 1,
+    sharding: Annotated[
+        Literal["ddp", "fsdp"], typer.Option(help="fsdp splits the weights among processes.")
+    ] = "ddp",
     compile: Annotated[bool, typer.Option(help="Compile the model first.")] = True,
     json: JsonFlag = False,
 ) -> None:
@@ -105,7 +122,8 @@ def train(
         max_epochs=max_epochs,
     )
     with live_display() as display:
-        display.say("Preparing the data.")
+        say = display.say if api.is_leader() else lambda sentence: None
+        say("Preparing the data.")
         corpus = prepare_corpus(DataSpec.parse(spec, "The data"), token_cache or out / "tokens")
         shape = resolve_shape(
             followed,
@@ -114,6 +132,11 @@ def train(
             head_size=head_size,
             kv_heads=kv_heads,
             mlp_width=mlp_width,
+            experts=experts,
+            top_k=top_k,
+            shared_experts=shared_experts,
+            attention=attention,
+            softmax_every=softmax_every,
             vocab=spec.get("vocab", corpus.vocab),
             qk_norm=qk_norm,
             tied_embeddings=tied_embeddings,
@@ -137,9 +160,10 @@ def train(
             beta2=beta2,
             clip_norm=clip_norm,
             z_loss=z_loss,
+            balance_loss=balance_loss,
             init_std=init_std,
         )
-        display.say(
+        say(
             f"Training {format_count(shape.params)} parameters on {format_count(recipe.tokens)} "
             f"tokens at rate {recipe.lr:.3g}."
         )
@@ -154,9 +178,14 @@ def train(
             threads=threads,
             compile=compile,
             micro_batch_tokens=micro_batch_tokens,
+            guard=guard,
+            processes=processes,
+            sharding=sharding,
             on_progress=lambda tokens: display.show("run", "Training", tokens, recipe.tokens),
             on_notice=display.say,
         )
+    if not api.is_leader():
+        return
     if json:
         print_json(outcome.model_dump(mode="json"))
     else:
@@ -168,6 +197,9 @@ def train(
         if outcome.noise_scale_tokens:
             scale, interval = estimate_cells(outcome.noise_scale_tokens, count=True)
             print(f"\nGradient noise scale: {scale} tokens (90% interval {interval}).")
+        acts = [str(intervention) for intervention in outcome.interventions]
+        rest = [f"And {len(acts) - 10:,} more, in result.json."] * (len(acts) > 10)
+        print_list("Guard", acts[:10] + rest)
         print_list("Caveats", outcome.caveats)
         print(
             "\nLower --lr, or lengthen the warm-up."

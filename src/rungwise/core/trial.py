@@ -38,6 +38,7 @@ class Trial(Record):
     seed: NonNegativeInt = 0
     precision: Precision
     data_digest: str
+    guard: bool = True
 
     @model_validator(mode="after")
     def _whole_sequences(self) -> Self:
@@ -78,6 +79,24 @@ class Trial(Record):
         return self.recipe.tokens * self.shape.flops_per_token(self.seq_len)
 
 
+class Intervention(Record):
+    """One act of the guard. Steps count from 1."""
+
+    kind: Literal["skip", "rollback", "rate cut"]
+    step: int
+    to_step: int | None = None  # of a rollback; the batches in between are left out
+    lr_factor: float | None = None  # after a rate cut, of the planned rate
+
+    def __str__(self) -> str:
+        match self.kind:
+            case "skip":
+                return f"Skipped the update of step {self.step:,}."
+            case "rollback":
+                return f"Rolled back from step {self.step:,} to {self.to_step:,}, onto new batches."
+            case "rate cut":
+                return f"At step {self.step:,}, cut the rate to {self.lr_factor:g} of the plan's."
+
+
 class Outcome(Record):
     format_version: Literal[1] = 1
     status: Literal["finished", "rescued", "diverged"]  # rescued: the guard had to step in
@@ -87,6 +106,7 @@ class Outcome(Record):
     tokens_per_second: float
     curve: tuple[tuple[int, float], ...]  # tokens seen, mean training loss since the last point
     noise_scale_tokens: Estimate | None = None  # of the gradient, in the run's second half
+    interventions: tuple[Intervention, ...] = ()
     caveats: tuple[str, ...] = ()
 
     @property
@@ -106,6 +126,9 @@ class TrunkFiles:
 
     def checkpoint(self, trial: Trial) -> Path:
         return self.result(trial).with_suffix(".safetensors")
+
+    def metrics_log(self, trial: Trial) -> Path:
+        return self.directory / f"{trial.recipe.steps}-steps.metrics.jsonl"
 
     @property
     def trunk_checkpoint(self) -> Path:

@@ -17,9 +17,13 @@ from torch import Tensor
 
 from rungwise.core.errors import InputError
 from rungwise.core.files import drafting
+from rungwise.core.runs import Floats
+from rungwise.core.sentry import Memory
 from rungwise.core.trial import Trial
+from rungwise.proxy.learner import State, prefixed, under
 
 FORMAT_VERSION = "1"
+_HISTORY = "losses", "grad_norms", "updated"
 
 
 class DamagedCheckpointError(InputError):
@@ -29,20 +33,35 @@ class DamagedCheckpointError(InputError):
 @dataclass(frozen=True)
 class Checkpoint:
     trial: Trial
-    weights: dict[str, Tensor]
-    optimizer_state: dict[str, Tensor]
-    losses: Tensor  # one per step made
+    state: State
+    history: Floats  # per step made: loss, gradient norm, and 1 unless the guard skipped it
+    guard: Memory
+    snapshots: dict[int, State]  # the guard's, by step
     noise: Tensor  # per window of steps, a NoiseSample; NaN where none was taken
     seconds: float
+    micro_batch_tokens: int
+
+    @property
+    def weights(self) -> dict[str, Tensor]:
+        return under("weights/", self.state)
+
+    @property
+    def furthest_step(self) -> int:
+        """The state depends on every step up to here, also on those that were rolled back."""
+        return max(len(self.history), self.guard.furthest_step)
 
     def save(self, path: Path) -> None:
-        tensors = {"losses": self.losses, "noise": self.noise}
-        for prefix, part in (("weights", self.weights), ("optimizer", self.optimizer_state)):
-            tensors |= {f"{prefix}/{name}": tensor.contiguous() for name, tensor in part.items()}
+        columns = [torch.tensor(column, dtype=torch.float32) for column in self.history.T]
+        tensors = self.state | dict(zip(_HISTORY, columns, strict=True)) | {"noise": self.noise}
+        for step, snapshot in self.snapshots.items():
+            tensors |= prefixed(f"snapshots/{step}/", snapshot)
+        tensors = {name: tensor.cpu().contiguous() for name, tensor in tensors.items()}
         metadata = {
             "format_version": FORMAT_VERSION,
             "trial": self.trial.model_dump_json(),
             "seconds": repr(self.seconds),
+            "micro_batch_tokens": str(self.micro_batch_tokens),
+            "guard": self.guard.model_dump_json(),
         }
         metadata["checksum"] = _checksum(tensors, metadata)
         with drafting(path) as draft:
@@ -68,17 +87,16 @@ class Checkpoint:
             )
         if metadata.pop("checksum", None) != _checksum(tensors, metadata):
             raise _damaged(path, "its checksum differs")
-
-        def under(prefix: str) -> dict[str, Tensor]:
-            return {n.removeprefix(prefix): t for n, t in tensors.items() if n.startswith(prefix)}
-
+        guard = Memory.model_validate_json(metadata["guard"])
         return cls(
             trial=Trial.model_validate_json(metadata["trial"]),
-            weights=under("weights/"),
-            optimizer_state=under("optimizer/"),
-            losses=tensors["losses"],
+            state={n: t for n, t in tensors.items() if n.startswith(("weights/", "optimizer/"))},
+            history=torch.stack([tensors[name] for name in _HISTORY], dim=1).double().numpy(),
+            guard=guard,
+            snapshots={step: under(f"snapshots/{step}/", tensors) for step in guard.snapshots},
             noise=tensors["noise"],
             seconds=float(metadata["seconds"]),
+            micro_batch_tokens=int(metadata["micro_batch_tokens"]),
         )
 
 
@@ -86,7 +104,7 @@ def _checksum(tensors: Mapping[str, Tensor], metadata: Mapping[str, str]) -> str
     """safetensors notices a file that is cut short, but not blocks that were never written."""
     checksum = zlib.crc32(repr((sorted(metadata.items()), sorted(tensors))).encode())
     for name in sorted(tensors):
-        raw = tensors[name].detach().cpu().reshape(-1).view(torch.uint8)
+        raw = tensors[name].reshape(-1).view(torch.uint8)
         checksum = zlib.crc32(raw.numpy().data, checksum)
     return str(checksum)
 

@@ -1,6 +1,9 @@
 """The built-in decoder's step: bf16 working weights, compiled blocks and a chunked head."""
 
-from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -9,12 +12,15 @@ from rungwise.core.parametrization import Role
 from rungwise.core.shape import Shape
 from rungwise.core.trial import Trial, default_init_std
 from rungwise.nn.muon import clip_qk
-from rungwise.proxy.kernels import Kernels, rough_exponentials
+from rungwise.proxy.attention import causal_mask
+from rungwise.proxy.kernels import Kernels
 from rungwise.proxy.learner import Learner
 from rungwise.proxy.loss import HeadLoss
 from rungwise.proxy.model import Block, Decoder, role_of
 from rungwise.proxy.optimizer import FlatOptimizer, Group
 from rungwise.proxy.start import freeze, load_decoder
+
+PROBE_POSITIONS = 1024  # all scores of a longer sequence would take much memory
 
 
 class DecoderLearner(Learner):
@@ -67,18 +73,28 @@ class DecoderLearner(Learner):
             for role, weights in by_role.items()
         ]
 
-    def warm_up(self) -> None:
-        """Compile on a full micro-batch, so that the kernels never depend on who came first."""
-        shape = self.micro_batch_sequences, self.trial.seq_len + 1
-        with rough_exponentials() if self.dtype == torch.bfloat16 else nullcontext():
-            self.accumulate(torch.zeros(shape, dtype=torch.int64))
-        self.optimizer.gradient.zero_()
+    def call_blocks_as_modules(self) -> None:
+        """FSDP gathers a block's weights in its hooks, which must run outside the compiled code."""
+        run_block = self._kernels.block
+
+        def forward(block: Block, *inputs: Tensor | None) -> Tensor:
+            if block.experts is None:
+                return run_block(block, *inputs)
+            # FSDP casts all of a block's weights, and routing is in fp32.
+            with patch.dict(block.experts._parameters, router=block.experts.router.float()):
+                return run_block(block, *inputs)
+
+        for block in self._blocks:
+            vars(block)["forward"] = partial(forward, block)
+        self._kernels = replace(self._kernels, block=nn.Module.__call__)
+
+    def forget_gradient(self) -> None:
+        super().forget_gradient()
         self._forget_logits()
 
     def add_gradient(self, sequences: Tensor, shares: Tensor) -> Tensor:
         gradients, head = self.optimizer.gradients, self.model.head
-        balance_weights = shares * self.trial.recipe.balance_loss
-        hidden = self.model(sequences[:, :-1], self._kernels.block, balance_weights)
+        hidden = self._hidden(sequences, shares)
         loss, upstream = self._head_loss(
             hidden, head, sequences[:, 1:], shares, backward=True, head_gradient=gradients.get(head)
         )
@@ -87,16 +103,51 @@ class DecoderLearner(Learner):
             gradients[weight].add_(gradient)
         return loss
 
+    def backward(self, sequences: Tensor, shares: Tensor) -> Tensor:
+        hidden = self._hidden(sequences, shares)
+        head = self.model.head  # FSDP has just gathered it
+        head.grad = torch.zeros_like(head) if head.requires_grad else None
+        loss, upstream = self._head_loss(
+            hidden, head, sequences[:, 1:], shares, backward=True, head_gradient=head.grad
+        )
+        hidden.backward(upstream)
+        return loss
+
+    def _hidden(self, sequences: Tensor, shares: Tensor) -> Tensor:
+        balance_weights = shares * self.trial.recipe.balance_loss
+        hidden: Tensor = self.model(sequences[:, :-1], self._kernels.block, balance_weights)
+        return hidden
+
+    def largest_logits(self, tokens: Tensor) -> dict[str, float]:
+        tokens = tokens[:, :PROBE_POSITIONS]
+        end, attention = tokens.shape[1], torch.zeros(self.model.shape.heads, device=tokens.device)
+        mask = causal_mask(end).to(tokens.device)
+
+        def watched(block: Block, x: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Tensor:
+            with patch.dict(block._buffers, largest_logits=None if block.linear else attention):
+                return self._kernels.block(block, x, cos[:end], sin[:end], mask, *rest[1:])
+
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            output = self.model(tokens, watched) @ self.model.head.T
+        largest = {"max_output_logit": output.max().item()}
+        if any(block.linear is None for block in self._blocks):
+            largest["max_attention_logit"] = attention.max().item()
+        return largest
+
     def loss(self, sequences: Tensor, shares: Tensor) -> Tensor:
         # Autograd stays on: without it, the block would be compiled a second time.
         hidden = self.model(sequences[:, :-1], self._kernels.block)
         return self._head_loss(hidden, self.model.head, sequences[:, 1:], shares)[0]
 
-    def apply(self, lr_factor: float) -> None:
-        self.optimizer.step(lr_factor)
+    def apply(
+        self, lr_factor: float, norm: Tensor | None = None, admitted: bool | Tensor = True
+    ) -> None:
+        self.optimizer.step(lr_factor, norm, admitted)
         if threshold := self.trial.recipe.qk_clip:
             for block in self._blocks:
                 if block.largest_logits is not None and block.qkv.requires_grad:
+                    self.team.take_largest(block.largest_logits)
+                    block.largest_logits.mul_(admitted).nan_to_num_(0)  # a skip clips nothing
                     q, k, _ = self.optimizer.masters[block.qkv].split(block.row_splits()[block.qkv])
                     clip_qk(q, k, block.largest_logits, threshold)
             self._forget_logits()

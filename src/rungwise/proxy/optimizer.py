@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from rungwise.core.recipe import Recipe
+from rungwise.nn.guard import step_if
 from rungwise.nn.lion import Lion, Sgdw
 from rungwise.nn.muon import Muon
 
@@ -28,6 +29,7 @@ class FlatOptimizer:
         dtype: torch.dtype,
         row_splits: Mapping[Tensor, list[int]] | None = None,
     ) -> None:
+        self.groups = groups
         self.masters: dict[Tensor, Tensor] = {}  # parameter -> its fp32 values
         self.gradients: dict[Tensor, Tensor] = {}  # parameter -> where its fp32 gradient adds up
         self._clip_norm, self._row_splits = recipe.clip_norm, row_splits or {}
@@ -59,14 +61,16 @@ class FlatOptimizer:
         whole = self.masters[weight], self.gradients[weight]
         return list(zip(*(tensor.split(rows) for tensor in whole), strict=True))
 
-    def step(self, lr_factor: float) -> None:
-        """Clip, update the masters, and clear the gradients."""
+    def step(
+        self, lr_factor: float, norm: Tensor | None = None, admitted: bool | Tensor = True
+    ) -> None:
+        """Clip, update the masters if `admitted`, and clear the gradients."""
         if self._clip_norm:
-            norm = self.gradient.dot(self.gradient).sqrt()
+            norm = self.gradient.dot(self.gradient).sqrt() if norm is None else norm
             self.gradient.mul_((self._clip_norm / (norm + 1e-6)).clamp(max=1))
         for group in self._optimizer.param_groups:
             group["lr"] = group["peak_lr"] * lr_factor
-        self._optimizer.step()
+        step_if(self._optimizer, admitted)
         self.gradient.zero_()
 
     def refresh(self) -> None:

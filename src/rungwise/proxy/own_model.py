@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import zlib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -112,11 +113,23 @@ class OwnLearner(Learner):
             return self._loss(sequences, shares)[0]
 
     def begin_step(self, step: int) -> None:
-        torch.manual_seed(self.trial.seed << 32 | step)  # dropout then resumes exactly
+        # Dropout then resumes exactly. A CPU's generator reads only the low 32 bits.
+        key = f"{self.trial.seed} {step} {self.team.rank}"
+        torch.manual_seed(zlib.crc32(key.encode()))
+
+    def largest_logits(self, tokens: Tensor) -> dict[str, float]:
+        self.model.eval()
+        with torch.no_grad():
+            largest = self._logits(tokens).max().item()
+        self.model.train()
+        return {"max_output_logit": largest}
+
+    def _logits(self, tokens: Tensor) -> Tensor:
+        with torch.autocast(tokens.device.type, torch.bfloat16, self.dtype == torch.bfloat16):
+            return logits_of(self.model, tokens).float()
 
     def _loss(self, sequences: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16):
-            logits = logits_of(self.model, sequences[:, :-1]).float()
+        logits = self._logits(sequences[:, :-1])
         log_totals = logits.logsumexp(-1)
         losses = log_totals - logits.gather(-1, sequences[:, 1:, None])[..., 0]
         return (losses * shares).sum(), log_totals
