@@ -201,5 +201,5 @@ def test_measuring_the_noise_leaves_the_gradient_as_it_is(make_trial):
     halves = [Learner(make_trial(), CPU, Kernels()) for _ in range(2)]
     for half, part in zip(halves, sequences.chunk(2), strict=True):
         half.accumulate(part)
-    squares = [flat_gradient(one).square().sum().item() for one in (*halves, plain)]
-    assert sample.tolist() == pytest.approx([128, 2, sum(squares[:2]) / 4, squares[2]], rel=1e-4)
+    squares = [flat_gradient(one).square().sum().item() for one in halves]
+    assert sample.tolist() == pytest.approx([128, 2, sum(squares) / 4], rel=1e-4)

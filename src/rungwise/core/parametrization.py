@@ -6,7 +6,7 @@ layer's output equally at every size. Weight decay is independent: lr x decay do
 width.
 """
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Literal, Self
 
 from pydantic import model_validator
@@ -177,15 +177,12 @@ def scaling_for(
         "block_gain": ("vector", Growth(1, wider, deeper)),
         "final_gain": ("vector", Growth(1, wider)),
     }
+    if routed:
+        layers["router"] = "router", Growth(wider, 1, deeper)
     groups = {
         role: factors_for(exponents, *layer, optimizer, muon_scaling)
         for role, layer in layers.items()
     }
-    if routed:
-        # A router's outputs do not grow, so it is a head, with the multiplier in its weights. Were
-        # it to start as large as a hidden matrix, its gradient would drown the stream's.
-        as_head = replace(exponents, head_multiplier=0)
-        groups["router"] = factors_for(as_head, "head", Growth(wider, 1, deeper), optimizer)
     return Scaling(
         groups=groups,
         logit_multiplier=groups["head"].multiplier,

@@ -89,12 +89,22 @@ def export_megatron(job: Job) -> Export:
         _USAGE, _IMPORTS, code.schedule_code(job), _SCHEDULE, init, mup, _LAUNCH
     )
     note = "Use as: pretrain_gpt.py $(cat FILE), with your own flags for data and parallelism."
-    return Export("\n".join(lines) + "\n", companion if job.with_code else None, (note,))
+    shapeless = (
+        "The flags do not describe the whole model, so add your own. A plan made with --model "
+        "and a dense Llama or Qwen3 config gets all of them."
+    )
+    notes = (note,) if job.plan.target.shape else (note, shapeless)
+    return Export("\n".join(lines) + "\n", companion if job.with_code else None, notes)
 
 
 def _model_flags(job: Job) -> Flags:
     flags: Flags = {"attention-dropout": 0.0, "hidden-dropout": 0.0}  # Megatron's default is 0.1
     shape = job.plan.target.shape
+    if shape and (shape.experts > 1 or shape.linear_layers):
+        raise InputError(
+            "The plan's model has experts or linear attention, and the Megatron export writes the "
+            "flags of a dense softmax model. Export to hf, torchtitan, deepspeed or torch."
+        )
     if size := shape or job.plan.dimensions:
         flags |= {"num-layers": size.depth, "hidden-size": size.width}
     if shape:

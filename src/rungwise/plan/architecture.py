@@ -1,6 +1,6 @@
 """A Hugging Face config.json, counted as transformers builds it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -8,8 +8,7 @@ from pydantic import AliasChoices, ConfigDict, Field, NonNegativeInt, PositiveFl
 
 from rungwise.core.counts import Count
 from rungwise.core.errors import InputError
-from rungwise.core.files import read_json
-from rungwise.core.records import Record
+from rungwise.core.records import Record, read_fields
 from rungwise.core.shape import Dimensions, Shape
 from rungwise.laws.sizes import ModelCounts
 
@@ -143,11 +142,13 @@ class Architecture:
 def read_architecture(path: str | Path) -> Architecture:
     """Read a config.json, or the one in a folder."""
     file = Path(path) / "config.json" if Path(path).is_dir() else Path(path)
-    return parse_architecture(read_json(file), str(file))
+    return parse_architecture(read_fields(file), str(file))
 
 
 def parse_architecture(fields: object, place: str) -> Architecture:
     family = fields.get("model_type") if isinstance(fields, dict) else None
+    if isinstance(fields, dict) and "format_version" in fields:
+        raise InputError(f"{place} is a file of rungwise's own. Give the model's config.json.")
     if not isinstance(fields, dict) or str(family) not in _DEFAULTS:
         raise InputError(
             f"{place}: model_type is {family!r:.60}, and rungwise counts {', '.join(_DEFAULTS)}. "
@@ -182,7 +183,22 @@ def architecture_of(shape: Shape) -> Architecture:
         "tie_word_embeddings": shape.tied_embeddings,
         "rope_theta": shape.rope_theta,
     }
-    return parse_architecture(fields, "The shape")
+    dense = parse_architecture(fields, "The shape")
+    softmax_layers = shape.depth - shape.linear_layers
+    counts = replace(
+        dense.counts,
+        params=shape.params,
+        idle_params=shape.params - shape.active_params,
+        experts=shape.experts / shape.top_k,
+        attention_width=softmax_layers * shape.width,
+    )
+    design = dense.design | {
+        "experts": f"{shape.top_k} of {shape.experts}" if shape.experts > 1 else None,
+        "shared experts": shape.shared_experts,
+        "attention": shape.attention_pattern,
+    }
+    cached = softmax_layers * 2 * shape.kv_heads * shape.head_size
+    return replace(dense, counts=counts, design=design, kv_values_per_token=cached, shape=shape)
 
 
 def _attention_params(config: _Config) -> int:
@@ -239,6 +255,8 @@ def _design(config: _Config) -> dict[str, object]:
         "biases": config.attention_bias or config.mlp_bias or family in (*_CLASSIC, "qwen2"),
         "QK norm": family in ("qwen3", "qwen3_moe", "olmo2"),
         "experts": routing if config.expert_layers else None,
+        "shared experts": config.n_shared_experts if config.expert_layers else 0,
+        "attention": "softmax",
         "sliding window": config.sliding_window if config.use_sliding_window else None,
         "RoPE base": None if family == "gpt2" else rope.get("rope_theta", config.theta),
         "RoPE scaling": rope.get("rope_type", rope.get("type", "default")),

@@ -17,7 +17,7 @@ from torch import Tensor
 from rungwise.proxy.loss import unnormalized_softmax
 from rungwise.proxy.model import Block
 
-_OPTIONS: dict[str, Any] = {
+COMPILE_OPTIONS: dict[str, Any] = {
     # It would swap the plain attention for the fused kernel, which is slower here.
     "pattern_matcher": False,
     "size_asserts": False,
@@ -35,8 +35,10 @@ class Kernels:
 @cache
 def compiled_kernels() -> Kernels:
     torch._dynamo.config.recompile_limit = 256  # a worker meets every width of a ladder
-    block = torch.compile(Block.forward, dynamic=False, fullgraph=True, options=_OPTIONS)
-    softmax = torch.compile(unnormalized_softmax, dynamic=False, fullgraph=True, options=_OPTIONS)
+    block = torch.compile(Block.forward, dynamic=False, fullgraph=True, options=COMPILE_OPTIONS)
+    softmax = torch.compile(
+        unnormalized_softmax, dynamic=False, fullgraph=True, options=COMPILE_OPTIONS
+    )
 
     def run_block(
         module: Block, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, balance: Tensor | None

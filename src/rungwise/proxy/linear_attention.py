@@ -49,10 +49,11 @@ class LinearAttention(nn.Module):
 
     def _in_chunks(self, x: Tensor, heads: int) -> Tensor:
         x = x.repeat_interleave(heads // x.shape[1], dim=1)  # each query head has its own decay
-        return functional.pad(x, (0, 0, 0, -x.shape[2] % self.chunk)).unflatten(2, (-1, self.chunk))
+        padded = functional.pad(x, (0, 0, 0, -x.shape[2] % self.chunk))
+        return torch.unflatten(padded, 2, (-1, self.chunk))
 
     def _states(self, added: Tensor) -> Tensor:
-        """The state before each chunk. By doubling, since the compiler would unroll a plain loop."""
+        """The state before each chunk. By doubling, since the compiler would unroll a loop."""
         states, decay, reach = _delayed(added, 1), self.per_chunk, 1
         while reach < added.shape[2] - 1:
             states = states + decay * _delayed(states, reach)
