@@ -1,4 +1,5 @@
 import itertools
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -76,3 +77,15 @@ def test_a_mup_base_rate_is_never_given_to_a_standard_model(fit, tmp_path):
     )
     plan = plan_from(mup, tmp_path, model=tmp_path, tokens="20B", base_width=256)
     assert plan.scaling().groups["hidden"].lr == 1 / 4
+
+
+def test_a_plan_names_the_optimizer_of_the_runs(fit, tmp_path):
+    size = {"params": "1B", "tokens": "40B"}
+    assert any("name no optimizer" in c for c in plan_from(fit, tmp_path, **size).caveats)
+    muon = fit_runs(replace(runs(), extra={"optimizer": np.array(["Muon"] * 400)}))
+    plan = plan_from(muon, tmp_path, **size)
+    assert plan.settings.optimizer == "muon" and "Muon's peak rate" in plan.sources["lr"]
+    with pytest.raises(InputError, match="no rate for Muon"):
+        plan_from(muon.replace(optima=None), tmp_path, **size)
+    with pytest.raises(InputError, match="used 'soap'"):
+        plan_from(muon.replace(optimizer="soap"), tmp_path, **size)

@@ -4,8 +4,8 @@ import pytest
 from pytest import approx
 
 from rungwise.core.plan import Plan
+from rungwise.core.plan_text import recipe_table
 from rungwise.core.recipe import adamw_timescale
-from rungwise.report.plan_tables import recipe_table
 
 SHAPE = {"width": 256, "depth": 4, "head_size": 64, "kv_heads": 4, "mlp_width": 768, "vocab": 1000}
 CONTEXT = {"tokenizer": "llama2", "data": "fineweb", "precision": "bf16"}
@@ -176,7 +176,7 @@ def test_a_plan_for_another_optimizer_never_passes_as_adamw(moved, cli, tmp_path
     changed = plan.replace(settings=plan.settings.replace(optimizer=name))
     plan.save(plain)
     changed.save(other)
-    assert recipe_table(changed).title == f"Recipe ({shown})"
+    assert recipe_table(changed).text == f"Recipe ({shown})"
     for proxy, target in ((plain, other), (other, plain)):
         refused = cli("transfer", proxy, "--to", target)
         assert refused.status == 2
@@ -189,3 +189,11 @@ def test_qk_clip_is_shown_and_never_dropped_in_silence(moved, cli, tmp_path):
     plan.replace(settings=plan.settings.replace(qk_clip=100)).save(clipped)
     assert "attention logits up to 100" in cli("transfer", clipped, "--to", clipped).stdout
     assert "Mismatch in QK-clip" in cli("transfer", plain, "--to", clipped).stdout
+
+
+@pytest.mark.parametrize(("proxy_warmup", "planned"), [(50, 2000), (0, 0)])
+def test_a_long_run_warms_up_as_long_as_plan_would(moved, proxy_warmup, planned):
+    tiny = {"tokens": "20M", "batch_tokens": 8192, "warmup_steps": proxy_warmup}
+    large = {"width": 4096, "depth": 32, "kv_heads": 8, "mlp_width": 14336}
+    settings = moved(proxy=tiny, tokens="15T", batch_tokens="16M", **large).settings
+    assert settings.schedule.warmup_steps == planned

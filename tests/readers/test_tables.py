@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 
 from rungwise.core.errors import InputError
 from rungwise.readers.numbers import parse_number
-from rungwise.readers.tables import TABLE_COLUMNS, groups, read_runs, read_targets
+from rungwise.readers.reading import TABLE_COLUMNS
+from rungwise.readers.tables import groups, read_runs, read_targets
 
 CLEAN = """params,tokens,lr,batch_tokens,loss,dataset
 12500000,250000000,0.003,2048,3.912,c4
@@ -150,7 +151,7 @@ def test_the_unit_of_a_batch_is_settled_by_evidence(save, columns, cells, option
         ("params,tokens,score\n1e8,1e9,3", "--column loss=NAME"),
         ('params,tokens,loss\n1e8,"1e9,3\n1e8,2e9,3\n', "quote"),
         ("params,tokens,lr,loss\n1e8,1e9,0,003,3,5\n1e8,2e9,0,003,3,4\n", "row 2"),
-        ('{"params": 1e8}\n{"params": ', "line 2"),
+        ('{"params": 1e8}\n{"params": \n', "line 2"),
         ("", "empty"),
     ],
 )

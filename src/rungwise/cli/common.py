@@ -1,14 +1,16 @@
-"""What the commands share: option types and printing."""
+"""What the commands share: option types, printing, and care for the files that they name."""
 
 import json
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from rungwise.core.counts import format_count, parse_count
+from rungwise.core.counts import parse_count
+from rungwise.core.display import Part, as_text, listed
 from rungwise.core.errors import InputError
-from rungwise.core.estimates import Estimate
+from rungwise.core.estimates import estimate_cells as estimate_cells
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object and nothing else.")]
 
@@ -29,22 +31,31 @@ def print_json(fields: object) -> None:
     print(json.dumps(fields, indent=2, allow_nan=False))
 
 
+def print_parts(
+    parts: Iterable[Part], *, wrote: Iterable[Path | None] = (), then: str = ""
+) -> None:
+    files = " and ".join(str(path) for path in wrote if path)
+    closing = [f"Wrote {files}."] * bool(files) + [f"Next: {then}"] * bool(then)
+    print(as_text([*parts, *map(Part, closing)]))
+
+
 def print_table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    """Aligned plain text: a cell is never read as markup, wrapped or cut."""
-    lines = [list(header), *([str(cell) for cell in row] for row in rows)]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    for line in lines:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
+    print_parts([Part("", header, [list(map(str, row)) for row in rows])])
 
 
 def print_list(title: str, sentences: Iterable[str]) -> None:
-    if items := [f"  - {sentence}" for sentence in sentences]:
-        print(f"\n{title}", *items, sep="\n")
+    if parts := listed(title, sentences):
+        print(f"\n{as_text(parts)}")
 
 
-def estimate_cells(estimate: Estimate | None, *, count: bool = False) -> tuple[str, str]:
-    """The value and its interval, as two table cells."""
-    if estimate is None:
-        return "unknown", "see the caveats"
-    show = format_count if count else "{:.4g}".format
-    return show(estimate.value), f"{show(estimate.low)} to {show(estimate.high)}"
+def given(**options: Any) -> dict[str, Any]:
+    """The options that were typed, so that the library's defaults stand for the others."""
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def require_separate(outputs: Iterable[Path | None], inputs: Iterable[Path | None]) -> None:
+    taken = {path.resolve() for path in inputs if path}
+    for path in filter(None, outputs):
+        if path.resolve() in taken:
+            raise InputError(f"{path} is named twice and would be overwritten. Choose another.")
+        taken.add(path.resolve())

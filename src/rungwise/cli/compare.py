@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rungwise.cli.common import JsonFlag, print_json
-from rungwise.cli.decide import ReportOption, RunsArgument, print_answer, write_report
+from rungwise.cli.common import JsonFlag, print_json, print_parts, require_separate
+from rungwise.cli.decide import ReportOption, RunsArgument, write_report
 from rungwise.cli.tables import (
     ColumnOption,
     ParamsOption,
@@ -14,10 +14,9 @@ from rungwise.cli.tables import (
     SetOption,
     TokensOption,
     WhereOption,
-    print_reading,
     read_tables,
     read_wanted,
-    require_separate,
+    reading_parts,
 )
 from rungwise.core.errors import InputError
 
@@ -47,11 +46,10 @@ def compare(
     """Compare optimizers, architectures, schedules or data, each at its own best settings."""
     from rungwise.decide.columns import remaining_caveats
     from rungwise.decide.compare import compare_variants
-    from rungwise.decide.summary import comparison_summary
     from rungwise.readers.columns import find_column
     from rungwise.readers.tables import groups
 
-    require_separate([report], [*runs])
+    require_separate([report], runs)
     wanted = read_wanted(None, params, tokens, None)
     reading = read_tables(runs, column, where, constant)
     tables: dict[str, RunTable]
@@ -75,8 +73,7 @@ def compare(
     if as_json:
         print_json({**found.model_dump(mode="json"), "reading": reading.summary()})
         return
-    print_reading(reading)
-    print_answer(comparison_summary(found), found.caveats, report)
+    print_parts([*reading_parts(reading), *found.parts()], wrote=[report])
 
 
 def _names(paths: list[Path]) -> list[str]:

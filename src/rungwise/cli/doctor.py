@@ -5,7 +5,12 @@ from typing import Annotated
 
 import typer
 
-from rungwise.cli.common import JsonFlag, print_json, print_list, print_table
+from rungwise.cli.common import (
+    JsonFlag,
+    print_json,
+    print_parts,
+    require_separate,
+)
 
 app = typer.Typer()
 
@@ -32,13 +37,11 @@ def doctor(
     json: JsonFlag = False,
 ) -> None:
     """Find spikes, divergence and other trouble in training logs, and say what to do."""
-    from rungwise.core.errors import InputError
     from rungwise.core.plan import Plan
     from rungwise.health import wording
     from rungwise.health.diagnosis import diagnose_logs
 
-    if report and report.resolve() in [path.resolve() for path in (*logs, plan) if path]:
-        raise InputError(f"--report would overwrite {report}. Name another file.")
+    require_separate([report], [*logs, plan])
     planned = Plan.load(plan) if plan else None
     runs = diagnose_logs(*logs, plan=planned, clip_norm=clip_norm, loss=loss, separate=separate)
     if report:
@@ -48,11 +51,4 @@ def doctor(
     if json:
         print_json({"runs": [run.summary() for run in runs]})
         return
-    print_table(wording.RUN_HEADER, map(wording.run_cells, runs))
-    for run in runs:
-        print_list(f"{run.log.name}:", [*wording.sentences(run), *run.caveats])
-        if run.spikes:
-            print(f"\n{wording.spikes_caption(run)}")
-            print_table(wording.SPIKE_HEADER, wording.spike_rows(run))
-    if report:
-        print(f"\nPlots: {report}")
+    print_parts(wording.diagnosis_parts(runs), wrote=[report])

@@ -4,17 +4,22 @@ from typing import Annotated
 
 import typer
 
-from rungwise.cli.common import JsonFlag, count_option, print_json
-from rungwise.cli.decide import ReportOption, RunsArgument, print_answer, write_report
+from rungwise.cli.common import (
+    JsonFlag,
+    count_option,
+    print_json,
+    print_parts,
+    require_separate,
+)
+from rungwise.cli.decide import ReportOption, RunsArgument, write_report
 from rungwise.cli.tables import (
     ColumnOption,
     SeedOption,
     SetOption,
     WhereOption,
     parse_pairs,
-    print_reading,
     read_tables,
-    require_separate,
+    reading_parts,
 )
 from rungwise.core.errors import InputError
 
@@ -42,9 +47,8 @@ def downstream(
 ) -> None:
     """Predict task accuracies: from size and tokens to task loss, and from that to accuracy."""
     from rungwise.decide.downstream import forecast_accuracy
-    from rungwise.decide.summary import downstream_summary
 
-    require_separate([report], [*runs])
+    require_separate([report], runs)
     levels = {name: _share(text) for name, text in parse_pairs("--chance", chance).items()}
     reading = read_tables(runs, column, where, constant)
     found = forecast_accuracy(
@@ -58,8 +62,7 @@ def downstream(
     if as_json:
         print_json({**found.model_dump(mode="json"), "reading": reading.summary()})
         return
-    print_reading(reading)
-    print_answer(downstream_summary(found), found.caveats, report)
+    print_parts([*reading_parts(reading), *found.parts()], wrote=[report])
 
 
 def _share(text: str) -> float:

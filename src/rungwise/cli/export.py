@@ -6,8 +6,8 @@ from typing import Annotated
 
 import typer
 
-from rungwise.cli.common import JsonFlag, print_json
-from rungwise.cli.plan import Gpus, MicroBatch, ModelParallel, given
+from rungwise.cli.common import JsonFlag, given, print_json
+from rungwise.cli.plan import Gpus, MicroBatch, ModelParallel
 
 app = typer.Typer()
 

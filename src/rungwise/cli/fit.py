@@ -1,6 +1,7 @@
 """`rungwise fit`: laws and predictions from a table of runs."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -9,10 +10,9 @@ import typer
 from rungwise.cli.common import (
     JsonFlag,
     count_option,
-    estimate_cells,
     print_json,
-    print_list,
-    print_table,
+    print_parts,
+    require_separate,
 )
 from rungwise.cli.tables import (
     ColumnOption,
@@ -24,19 +24,17 @@ from rungwise.cli.tables import (
     TokensOption,
     WhereOption,
     flops_option,
-    print_reading,
     read_tables,
     read_wanted,
-    require_separate,
+    reading_parts,
 )
-from rungwise.core.counts import format_count
+from rungwise.core.display import Part, listed
 from rungwise.core.errors import InputError
 
 if TYPE_CHECKING:
     from rungwise.core.runs import RunTable
     from rungwise.fit.answer import Answer
-    from rungwise.fit.result import Fit, Prediction
-    from rungwise.readers.tables import Reading
+    from rungwise.readers.reading import Reading
 
 app = typer.Typer()
 
@@ -105,16 +103,15 @@ def fit(
         write_fit_report(
             report, result.fit, reading.table, result.predictions, caveats=reading.caveats
         )
+    result = replace(result, caveats=(*reading.caveats, *result.caveats))
     if as_json:
-        summary = result.summary()
-        caveats = [*reading.caveats, *summary["caveats"]]
-        print_json({**summary, "reading": reading.summary(), "caveats": caveats})
+        print_json({**result.summary(), "reading": reading.summary()})
         return
-    print_reading(reading)
-    _print_answer(result, reading.caveats)
-    written = [f"Wrote {path}." for path in (save, report) if path]
-    ask = "Name a target with --params and --tokens, or a budget with --flops."
-    print_list("Next", [*written, *([] if result.predictions else [ask])])
+    then = "name a target with --params and --tokens, or a budget with --flops."
+    if result.predictions:
+        then = "" if save else "save it with --save fit.json, then "
+        then += f"rungwise plan --fit {save or 'fit.json'} with the target, for a complete plan."
+    print_parts([*reading_parts(reading), *result.parts()], wrote=[save, report], then=then)
 
 
 def _attempt(solve: "Callable[[RunTable], Answer]", table: "RunTable") -> "Answer | InputError":
@@ -140,81 +137,8 @@ def _show_groups(
         }
         print_json({"groups": summaries, "reading": reading.summary(), "caveats": caveats})
         return
-    print_reading(reading)
-    print_list("Caveats", caveats)
+    parts = [*reading_parts(reading), *listed("Caveats", caveats)]
     for label, outcome in outcomes.items():
-        print(f"\n== {', '.join(by)}: {label} ==")
-        if isinstance(outcome, InputError):
-            print(outcome)
-        else:
-            _print_answer(outcome, ())
-
-
-def _print_answer(result: "Answer", reading_caveats: tuple[str, ...]) -> None:
-    if best := result.compute_optimal:
-        print(f"\nThe best split of {format_count(best.flops)} FLOPs (6ND)")
-        rows = [
-            (name, *estimate_cells(getattr(best, name), count=True))
-            for name in ("params", "tokens")
-        ]
-        print_table(("", "value", "90% interval"), rows)
-    for prediction in result.predictions:
-        _print_prediction(prediction, result.fit.params_convention)
-    print_list("Laws", _laws(result.fit))
-    print_list("Tested on held-out runs", _backtests(result.fit))
-    print_list("Caveats", [*reading_caveats, *result.caveats])
-
-
-def _print_prediction(prediction: "Prediction", convention: str) -> None:
-    size, length = format_count(prediction.params), format_count(prediction.tokens)
-    print(f"\nFor {size} {convention} and {length} tokens")
-    region, rows = prediction.near_optimal, []
-    for name in ("lr", "batch_tokens", "weight_decay", "loss"):
-        is_count = name == "batch_tokens"
-        near = map(format_count if is_count else "{:.3g}".format, getattr(region, name, None) or ())
-        cells = estimate_cells(getattr(prediction, name), count=is_count)
-        rows.append((name, *cells, " to ".join(near)))
-    if critical := prediction.critical_batch_tokens:
-        rows.append(("critical batch", *estimate_cells(critical, count=True), ""))
-    near_title = f"within {region.tolerance:.2%} of the best" if region else ""
-    print_table(("", "value", "90% interval", near_title), rows)
-    if prediction.at_batch_tokens and not prediction.batch_tokens:
-        print(f"These hold at a batch of {format_count(prediction.at_batch_tokens)} tokens.")
-    if prediction.expected_regret is not None:
-        print(f"Expected loss above that of the best settings: {prediction.expected_regret:.2%}.")
-
-
-def _laws(fitted: "Fit") -> list[str]:
-    lines = [
-        f"{name} = {law.value:.4g}"
-        f" (N / {format_count(law.params)})^{law.params_exponent.value:z.2f}"
-        f" (D / {format_count(law.tokens)})^{law.tokens_exponent.value:z.2f}"
-        for name, law in (fitted.optima.power_laws() if fitted.optima else {}).items()
-    ]
-    if critical := fitted.critical_batch:
-        batch, least = map(format_count, (critical.batch_tokens.value, critical.least_tokens))
-        growth = f" (D / {least})^{critical.exponent.value:z.2f}" if critical.exponent else ""
-        lines.append(f"critical batch = {batch}{growth or f' at D = {least}'}")
-    if fitted.loss and fitted.loss.coefficients:
-        values = ", ".join(
-            f"{name} {value:.4g}" for name, value in fitted.loss.coefficients.items()
-        )
-        lines.append(f"loss ({fitted.loss.law}): {values}")
-    return lines
-
-
-def _backtests(fitted: "Fit") -> list[str]:
-    lines = []
-    if optima := fitted.optima:
-        for test in optima.backtests:
-            costs = ", ".join(f"{name} {regret:.2%}" for name, regret in test.regret.items())
-            lines.append(f"Loss above the best run, in {test.held_out} ({test.cells}): {costs}.")
-        weights = ", ".join(f"{name} {weight:.0%}" for name, weight in optima.weights.items())
-        lines += [f"The settings are taken from: {weights}."] if lines else []
-    if fitted.loss and (held_out := fitted.loss.backtest):
-        errors = [abs(run.error) for run in held_out]
-        lines.append(
-            f"Error of the predicted loss, in the largest runs ({len(errors)}): "
-            f"{sum(errors) / len(errors):.2%} on average, {max(errors):.2%} at worst."
-        )
-    return lines
+        parts.append(Part(f"== {', '.join(by)}: {label} =="))
+        parts += [Part(str(outcome))] if isinstance(outcome, InputError) else outcome.parts()
+    print_parts(parts)

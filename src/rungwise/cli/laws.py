@@ -6,8 +6,13 @@ from typing import Annotated, Any
 
 import typer
 
-from rungwise.cli.common import JsonFlag, count_option, print_json, print_table
-from rungwise.cli.plan import given
+from rungwise.cli.common import (
+    JsonFlag,
+    count_option,
+    given,
+    print_json,
+    print_table,
+)
 
 app = typer.Typer()
 

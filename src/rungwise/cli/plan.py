@@ -1,15 +1,18 @@
 """`rungwise plan`."""
 
-from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
-from rungwise.cli.common import JsonFlag, count_option, print_json, print_list, print_table
-
-if TYPE_CHECKING:
-    from rungwise.report.plan_tables import TextTable
+from rungwise.cli.common import (
+    JsonFlag,
+    count_option,
+    given,
+    print_json,
+    print_parts,
+    require_separate,
+)
 
 app = typer.Typer()
 
@@ -27,17 +30,6 @@ MicroBatch = Annotated[int | None, count_option("Sequences per GPU and forward p
 OutFile = Annotated[Path | None, typer.Option(help="Save the plan here, as PLAN.json.")]
 
 
-def given(**options: Any) -> dict[str, Any]:
-    """The options that were typed, so that the library's defaults stand for the others."""
-    return {name: value for name, value in options.items() if value is not None}
-
-
-def print_tables(tables: Iterable["TextTable"]) -> None:
-    for table in tables:
-        print(f"\n{table.title}")
-        print_table(table.header, table.rows)
-
-
 @app.command()
 def plan(
     params: Annotated[int | None, count_option("Parameters in all, such as 7B.")] = None,
@@ -47,6 +39,7 @@ def plan(
     active_params: Annotated[int | None, count_option("Those a token passes through.")] = None,
     flops: Annotated[int | None, count_option("The budget, in 6ND FLOPs.")] = None,
     gpu_hours: Annotated[float | None, typer.Option(help="The budget, in GPU-hours.")] = None,
+    days: Annotated[float | None, typer.Option(help="The budget, in days on --gpus.")] = None,
     loss: Annotated[float | None, typer.Option(help="The loss to reach.")] = None,
     tokens_per_param: Annotated[float | None, typer.Option(help="Over-train to this.")] = None,
     inference_tokens: Annotated[int | None, count_option("Tokens served in its lifetime.")] = None,
@@ -79,8 +72,8 @@ def plan(
     """A complete recipe from published laws, or from a saved fit."""
     from rungwise.plan.advice import advise
     from rungwise.plan.request import Request
-    from rungwise.report.plan_tables import advice_tables, describe_target
 
+    require_separate([out, report], [model, model and model / "config.json", fit])
     fields = given(
         model=model,
         params=params,
@@ -90,6 +83,7 @@ def plan(
         tokens_per_param=tokens_per_param,
         flops=flops,
         gpu_hours=gpu_hours,
+        days=days,
         loss=loss,
         inference_tokens=inference_tokens,
         unique_tokens=unique_tokens,
@@ -123,13 +117,11 @@ def plan(
     if report:
         from rungwise.report.plan import write_plan_report
 
-        write_plan_report(advice, report)
+        write_plan_report(report, advice)
     if json:
         print_json(advice.plan.model_dump(mode="json"))
         return
-    print(describe_target(advice.plan))
-    print_tables(advice_tables(advice))
-    print_list("Sources", (f"{name}: {text}" for name, text in advice.plan.sources.items()))
-    print_list("Caveats", advice.plan.caveats)
-    saved = "Next:" if out else "Next: save it with --out plan.json, then"
-    print(f"\n{saved} rungwise export {out or 'plan.json'} --to hf")
+    saving = "" if out else "save it with --out plan.json, then "
+    using = "export {} --to hf" if advice.plan.settings.optimizer == "adamw" else "schedule {}"
+    then = f"{saving}rungwise {using.format(out or 'plan.json')}"
+    print_parts(advice.parts(), wrote=[out, report], then=then)

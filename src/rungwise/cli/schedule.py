@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from rungwise.cli import plan as shared
-from rungwise.cli.common import JsonFlag, count_option, print_json, print_table
+from rungwise.cli.common import (
+    JsonFlag,
+    count_option,
+    given,
+    print_json,
+    print_table,
+)
 from rungwise.core.counts import format_count, parse_count
 from rungwise.core.errors import InputError
 
@@ -41,7 +47,7 @@ def schedule(
     """Show or plot a schedule, or price WSD branches against separate cosine runs."""
     from rungwise.plan.branches import price_branches
 
-    choice = shared.given(
+    choice = given(
         warmup_steps=warmup_steps,
         warmup=warmup,
         decay_share=decay_share,
@@ -82,8 +88,8 @@ def _recipe(which: str, steps: int | None, lr: float | None, choice: dict[str, A
 
 
 def _show_schedule(recipe: "Recipe", plot: Path | None, json: bool) -> None:
+    from rungwise.core.plan_text import phase_table
     from rungwise.core.schedules import sample_steps
-    from rungwise.report.plan_tables import phase_table
 
     if plot:
         from rungwise.report.schedule import save_figure, schedule_figure

@@ -4,17 +4,22 @@ from typing import Annotated
 
 import typer
 
-from rungwise.cli.common import JsonFlag, count_option, print_json
-from rungwise.cli.decide import ReportOption, RunsArgument, print_answer, write_report
+from rungwise.cli.common import (
+    JsonFlag,
+    count_option,
+    print_json,
+    print_parts,
+    require_separate,
+)
+from rungwise.cli.decide import ReportOption, RunsArgument, write_report
 from rungwise.cli.tables import (
     ColumnOption,
     SeedOption,
     SetOption,
     WhereOption,
     flops_option,
-    print_reading,
     read_tables,
-    require_separate,
+    reading_parts,
 )
 
 app = typer.Typer()
@@ -40,9 +45,8 @@ def sparsity(
     from rungwise.decide.columns import remaining_caveats
     from rungwise.decide.sparsity import best_sparsity
     from rungwise.decide.sparsity_law import fit_sparsity
-    from rungwise.decide.summary import sparsity_summary
 
-    require_separate([report], [*runs])
+    require_separate([report], runs)
     reading = read_tables(runs, column, where, constant)
     law = fit_sparsity(reading.table, seed=seed)
     advice = best_sparsity(law, flops=flops, max_params=max_params)
@@ -54,5 +58,4 @@ def sparsity(
     if as_json:
         print_json({**advice.model_dump(mode="json"), "reading": reading.summary()})
         return
-    print_reading(reading)
-    print_answer(sparsity_summary(advice), advice.caveats, report)
+    print_parts([*reading_parts(reading), *advice.parts()], wrote=[report])

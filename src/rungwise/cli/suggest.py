@@ -1,11 +1,15 @@
 """`rungwise suggest`: the next runs to make."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
-from rungwise.cli.common import JsonFlag, print_json, print_list, print_table
+from rungwise.cli.common import (
+    JsonFlag,
+    print_json,
+    print_parts,
+)
 from rungwise.cli.tables import (
     ColumnOption,
     ParamsOption,
@@ -16,16 +20,11 @@ from rungwise.cli.tables import (
     TokensOption,
     WhereOption,
     flops_option,
-    print_reading,
     read_tables,
     read_wanted,
+    reading_parts,
 )
-from rungwise.core.counts import format_count
 from rungwise.core.errors import InputError
-
-if TYPE_CHECKING:
-    from rungwise.fit.rehearse import Rehearsal
-    from rungwise.fit.suggest import Suggestion
 
 app = typer.Typer()
 
@@ -77,7 +76,7 @@ def suggest(
             seed=seed,
             laboratories=laboratories,
         )
-        print_json(rehearsal.model_dump()) if as_json else _print_rehearsal(rehearsal)
+        print_json(rehearsal.model_dump()) if as_json else print(rehearsal)
         return
     suggestion = suggest_runs(
         table,
@@ -90,35 +89,8 @@ def suggest(
     )
     caveats = [*(reading.caveats if reading else ()), *suggestion.caveats]
     caveats += [f"Not offered: {rows}." for rows in (offered.set_aside if offered else ())]
+    suggestion = suggestion.replace(caveats=caveats)
     if as_json:
-        summary = reading.summary() if reading else None
-        print_json({**suggestion.model_dump(), "reading": summary, "caveats": caveats})
+        print_json({**suggestion.model_dump(), "reading": reading.summary() if reading else None})
         return
-    if reading:
-        print_reading(reading)
-    _print_trials(suggestion)
-    print_list("Caveats", caveats)
-
-
-def _print_trials(suggestion: "Suggestion") -> None:
-    print(
-        f"Spent {format_count(suggestion.spent_flops)} of {format_count(suggestion.budget_flops)} "
-        "FLOPs (6ND)."
-    )
-    if trials := suggestion.trials:
-        print(f"\nNext, for {format_count(sum(trial.flops for trial in trials))} FLOPs")
-        names = ["params", "tokens", "lr", "batch_tokens", "weight_decay"]
-        names = [name for name in names if getattr(trials[0], name) is not None]
-        print_table(names, ([getattr(trial, name) for name in names] for trial in trials))
-        print("\nAdd each run to the table with its loss (nan if it diverged), and ask again.")
-
-
-def _print_rehearsal(rehearsal: "Rehearsal") -> None:
-    budget = format_count(rehearsal.budget_flops)
-    print(
-        f"In {len(rehearsal.regrets)} simulated laboratories, {budget} FLOPs "
-        f"bought {rehearsal.runs:.0f} runs in {rehearsal.rounds:.0f} rounds, on average.\n"
-        f"The target's loss ended above that of the best settings by {rehearsal.median_regret:.2%} "
-        f"at the median and {rehearsal.worst_regret:.2%} at worst.\n"
-        "The laboratories are made up: use this to compare budgets, not as a forecast."
-    )
+    print_parts([*(reading_parts(reading) if reading else ()), *suggestion.parts()])

@@ -1,17 +1,19 @@
 """What the commands that read tables of runs share: their options, and the reading."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rungwise.cli.common import count_option, print_list
+from rungwise.cli.common import count_option
 from rungwise.core.counts import parse_count
+from rungwise.core.display import Part
 from rungwise.core.errors import InputError
 
 if TYPE_CHECKING:
     from rungwise.core.runs import RunTable
-    from rungwise.readers.tables import Reading
+    from rungwise.readers.reading import Reading
 
 ColumnOption = Annotated[
     list[str] | None,
@@ -32,7 +34,7 @@ PriorOption = Annotated[
 ParamsOption = Annotated[int | None, count_option("The target's size, counted as in the table.")]
 TokensOption = Annotated[int | None, count_option("The target's training tokens.")]
 TargetsOption = Annotated[
-    Path | None, typer.Option("--targets", help="A table of targets: params and tokens.")
+    Path | None, typer.Option("--targets", help="A plan, or a table of params and tokens.")
 ]
 SeedOption = Annotated[int, typer.Option(min=0, help="Of the random draws.")]
 
@@ -85,12 +87,6 @@ def read_wanted(
     return RunTable.of(params=float(params), tokens=float(tokens))
 
 
-def print_reading(reading: "Reading") -> None:
-    columns = "; ".join(dict.fromkeys(map(str, reading.columns)))
-    print(f"Read {len(reading.table):,} runs: {columns}".removesuffix(": "))
-    print_list("Set aside", map(str, reading.set_aside))
-
-
 def parse_pairs(option: str, texts: list[str] | None) -> dict[str, str]:
     pairs = {}
     for text in texts or ():
@@ -101,9 +97,6 @@ def parse_pairs(option: str, texts: list[str] | None) -> dict[str, str]:
     return pairs
 
 
-def require_separate(outputs: list[Path | None], inputs: list[Path | None]) -> None:
-    taken = {path.resolve() for path in inputs if path}
-    for path in filter(None, outputs):
-        if path.resolve() in taken:
-            raise InputError(f"{path} is named twice and would be overwritten. Choose another.")
-        taken.add(path.resolve())
+def reading_parts(reading: "Reading") -> list[Part]:
+    """How the table was read. Its caveats go with those of the answer."""
+    return replace(reading, caveats=()).parts()

@@ -5,8 +5,15 @@ from typing import Annotated, Literal
 
 import typer
 
-from rungwise.cli.common import JsonFlag, count_option, print_json, print_list
-from rungwise.cli.plan import Gpus, ModelParallel, OutFile, given, print_tables
+from rungwise.cli.common import (
+    JsonFlag,
+    count_option,
+    given,
+    print_json,
+    print_parts,
+    require_separate,
+)
+from rungwise.cli.plan import Gpus, ModelParallel, OutFile
 
 app = typer.Typer()
 
@@ -34,9 +41,8 @@ def transfer(
 ) -> None:
     """Carry a tuned small run over to a larger one, showing each factor."""
     from rungwise.plan import transfer as library
-    from rungwise.plan.described import read_described_run
-    from rungwise.report.plan_tables import TextTable, describe_target, groups_table, recipe_table
 
+    require_separate([out], [proxy, to, to / "config.json"])
     options = given(
         tokens=tokens,
         batch_tokens=batch_tokens,
@@ -46,15 +52,10 @@ def transfer(
         exact_betas=exact_betas,
         hardware=given(gpus=gpus, model_parallel=model_parallel),
     )
-    rules = library.Rules.parse(options, "The options")
-    result = library.transfer(read_described_run(proxy), read_described_run(to), rules)
+    result = library.transfer(proxy, to, **options)
     if out:
         result.plan.save(out)
     if json:
         print_json(result.plan.model_dump(mode="json"))
         return
-    print(describe_target(result.plan))
-    rows = [(step.setting, f"x {step.factor:.4g}", step.rule) for step in result.factors]
-    factors = TextTable("From the proxy", ("setting", "factor", "why"), rows)
-    print_tables([factors, recipe_table(result.plan), groups_table(result.plan)])
-    print_list("Caveats", result.plan.caveats)
+    print_parts(result.parts(), wrote=[out])

@@ -9,6 +9,7 @@ from pydantic import BeforeValidator, Field
 from rungwise.core.errors import InputError
 
 SUFFIX_FACTORS = {"": 1, "K": 10**3, "M": 10**6, "B": 10**9, "T": 10**12}
+LARGEST_COUNT = 10**40
 _COUNT = re.compile(r"((?:\d+\.?\d*|\.\d+)(?:E[+-]?\d{1,2})?)\s*([KMBT]?)")
 _COMMA_GROUPED = re.compile(r"[1-9]\d{0,2}(,\d{3})+")
 
@@ -26,6 +27,8 @@ def parse_count(text: str) -> int:
     count = Decimal(match[1]) * SUFFIX_FACTORS[match[2]] if match else None
     if count is None or count != count.to_integral_value():
         raise InputError(f"{text!r} is not a whole count. Write it like 7B, 125M, 7e9 or 2048.")
+    if count > LARGEST_COUNT:
+        raise InputError(f"{text!r:.40} is over {LARGEST_COUNT:.0e}. Check its unit.")
     return int(count)
 
 
@@ -45,7 +48,10 @@ def format_count(count: float) -> str:
 
 
 def _count_from_file(value: object) -> object:
-    return parse_count(str(value)) if isinstance(value, str | float | bool) else value
+    is_plain = type(value) is int and value <= LARGEST_COUNT
+    return (
+        value if is_plain or not isinstance(value, str | float | int) else parse_count(str(value))
+    )
 
 
 Count = Annotated[int, BeforeValidator(_count_from_file), Field(gt=0)]

@@ -1,13 +1,15 @@
 """The one file that passes between commands."""
 
-from typing import Any, Literal, Self
+from typing import Any, ClassVar, Literal, Self
 
 from pydantic import model_validator
 
 from rungwise.core.counts import Count
+from rungwise.core.display import Part, Shown
 from rungwise.core.errors import InputError
 from rungwise.core.estimates import Estimates
 from rungwise.core.parametrization import Scaling
+from rungwise.core.plan_text import describe_target, notes_parts, settings_parts
 from rungwise.core.recipe import Recipe
 from rungwise.core.records import Record
 from rungwise.core.shape import Dimensions, Scale
@@ -20,7 +22,9 @@ class Layout(Record):
     data_parallel: Count  # GPUs / model-parallel degree
 
 
-class Plan(Record):
+class Plan(Shown, Record):
+    stored_as: ClassVar[str] = "a plan. `rungwise plan --out`, `transfer` and `sweep` write one"
+
     format_version: Literal[1] = 1
     target: Scale
     recipe: Estimates  # what was estimated, with intervals
@@ -40,6 +44,9 @@ class Plan(Record):
                     f"of {self.target.seq_len}. Round it to a multiple."
                 )
         return self
+
+    def parts(self) -> list[Part]:
+        return [Part(describe_target(self)), *settings_parts(self), *notes_parts(self)]
 
     def scaling(self) -> Scaling:
         """The factors that take the settings from the base shape to the target."""

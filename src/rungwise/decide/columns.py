@@ -8,7 +8,8 @@ from rungwise.core.errors import InputError
 from rungwise.core.runs import Floats, RunTable
 from rungwise.readers.columns import find_column
 from rungwise.readers.numbers import parse_number
-from rungwise.readers.tables import Reading, mixture_caveats
+from rungwise.readers.reading import Reading
+from rungwise.readers.tables import mixture_caveats
 
 
 def numbers(table: RunTable, *names: str) -> Floats | None:

@@ -6,12 +6,14 @@ from functools import partial
 
 import numpy as np
 
+from rungwise.core.display import Part, Shown, listed
 from rungwise.core.errors import InputError
 from rungwise.core.records import Record
 from rungwise.core.runs import Floats
 from rungwise.decide.curve_files import Curve
 from rungwise.decide.curve_law import LAWS, PRIORS, History
 from rungwise.decide.fitting import Problem, with_slopes
+from rungwise.decide.summary import curve_summary
 from rungwise.fit.loss.trust import NORMAL_QUANTILE
 
 FEWEST_ROWS = 10
@@ -42,7 +44,7 @@ class PredictedCurve(Record):
 
 
 @dataclass(frozen=True, kw_only=True)
-class CurveFit:
+class CurveFit(Shown):
     law: str
     curves: tuple[Curve, ...]  # as fitted: after the warm-up, and averaged down
     peak_lr: float
@@ -59,6 +61,10 @@ class CurveFit:
         named = dict(zip(PRIORS[self.law], self.theta.round(6).tolist(), strict=True))
         units = {"peak_lr": self.peak_lr, "unit_area": self.unit_area, "unit_loss": self.unit_loss}
         return named | units
+
+    @property
+    def longest(self) -> Curve:
+        return max(self.curves, key=lambda one: len(one.rates))
 
     @property
     def has_seen_decay(self) -> bool:
@@ -109,6 +115,9 @@ class CurveFit:
         if run.steps.min() < run.warmup_steps:
             caveats.append("The law is not fitted inside the warm-up: do not rely on those steps.")
         return caveats
+
+    def parts(self) -> list[Part]:
+        return [*curve_summary(self, None, None, None), *listed("Caveats", self.caveats)]
 
 
 def fit_curves(curves: Sequence[Curve], *, law: str = "default") -> CurveFit:

@@ -42,8 +42,8 @@ def read_curve(
     sheet = load_sheet(source, [*_STEP_NAMES, *mapping.values()])
     if sheet.ragged:
         raise InputError(
-            f"{sheet.name}, row {sheet.ragged[0]}: its cells do not line up with the header. "
-            "Mend or remove it."
+            f"{sheet.name}, row {sheet.ragged[0]}: it is cut short, or its cells do not line up "
+            "with the header. Mend or remove it."
         )
     steps, rates = (_column(sheet, name, mapping) for name in ("step", "lr"))
     loss = _column(sheet, "loss", mapping) if require_loss else np.full(len(steps), np.nan)

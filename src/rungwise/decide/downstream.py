@@ -9,11 +9,13 @@ from functools import partial
 
 import numpy as np
 
+from rungwise.core.display import Part, Shown, listed
 from rungwise.core.errors import InputError
 from rungwise.core.estimates import Estimate
 from rungwise.core.records import Record
 from rungwise.core.runs import Floats, RunTable
 from rungwise.decide.fitting import Problem, from_draws
+from rungwise.decide.summary import downstream_summary
 from rungwise.decide.tasks import Task, find_tasks
 from rungwise.fit.loss import LossFit, fit_loss
 from rungwise.fit.loss.cells import best_cells, thin
@@ -47,11 +49,14 @@ class TaskForecast(Record):
     sigmoid: tuple[tuple[float, float], ...] = ()  # points on the fitted curve
 
 
-class Forecast(Record):
+class Forecast(Shown, Record):
     params: float
     tokens: float
     tasks: tuple[TaskForecast, ...]
     caveats: tuple[str, ...]
+
+    def parts(self) -> list[Part]:
+        return [*downstream_summary(self), *listed("Caveats", self.caveats)]
 
 
 @dataclass(frozen=True)

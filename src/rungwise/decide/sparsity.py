@@ -3,12 +3,14 @@
 import numpy as np
 
 from rungwise.core.counts import format_count
+from rungwise.core.display import Part, Shown, listed
 from rungwise.core.errors import InputError
 from rungwise.core.estimates import Estimate
 from rungwise.core.records import Record
 from rungwise.core.runs import Floats
 from rungwise.decide.fitting import from_draws
 from rungwise.decide.sparsity_law import SparsityLaw
+from rungwise.decide.summary import sparsity_summary
 from rungwise.fit.loss import HeldOut
 from rungwise.fit.loss.surface import OUTLIER_RESIDUAL
 
@@ -26,7 +28,7 @@ class Option(Record):
     loss: Estimate
 
 
-class SparsityAdvice(Record):
+class SparsityAdvice(Shown, Record):
     """Sparsity is experts in all, over those that a token uses. Compute is 6 x active x tokens."""
 
     flops: float
@@ -41,6 +43,9 @@ class SparsityAdvice(Record):
     coefficients: dict[str, float]
     backtest: tuple[HeldOut, ...]
     caveats: tuple[str, ...]
+
+    def parts(self) -> list[Part]:
+        return [*sparsity_summary(self), *listed("Caveats", self.caveats)]
 
 
 def best_sparsity(

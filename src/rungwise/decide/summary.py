@@ -1,30 +1,27 @@
-"""Each answer as sentences and tables of text, for the terminal and the report alike."""
+"""Each answer as sentences and tables of text, for terminal, notebook and report alike."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING
 
 from rungwise.core.counts import format_count
+from rungwise.core.display import Part
 from rungwise.core.estimates import Estimate
-from rungwise.decide.compare import Comparison, Level, Variant
-from rungwise.decide.curve import CurveFit, PredictedCurve
-from rungwise.decide.decay import DecayAdvice, DecayNow
-from rungwise.decide.downstream import Forecast
-from rungwise.decide.sparsity import SparsityAdvice
 from rungwise.fit.loss.design import describe_run
+
+if TYPE_CHECKING:
+    from rungwise.decide.comparison import Comparison, Level, Variant
+    from rungwise.decide.curve import CurveFit, PredictedCurve
+    from rungwise.decide.decay import DecayAdvice, DecayNow
+    from rungwise.decide.downstream import Forecast
+    from rungwise.decide.sparsity import SparsityAdvice
 
 Show = Callable[[float], str]
 _TIMES: Show = "{:#.3g}".format
 _LOSS: Show = "{:.4f}".format
 _SHARE: Show = "{:.1%}".format
 _ROWS_SHOWN = 10
-
-
-class Part(NamedTuple):
-    """A sentence, and the table that it introduces, if any."""
-
-    text: str
-    header: Sequence[str] = ()
-    rows: Sequence[Sequence[str]] = ()
 
 
 def comparison_summary(found: Comparison) -> list[Part]:

@@ -4,18 +4,20 @@ from dataclasses import dataclass
 from typing import Any
 
 from rungwise.core.counts import format_count
+from rungwise.core.display import Part, Shown, listed
 from rungwise.core.errors import InputError
 from rungwise.core.estimates import Estimate
 from rungwise.core.records import Record
 from rungwise.core.runs import RunTable
 from rungwise.fit.loss import Allocation
 from rungwise.fit.result import Fit, Prediction
+from rungwise.fit.text import law_parts, prediction_part, split_part
 
 CAUSES_LISTED = 4
 
 
 @dataclass(frozen=True)
-class Answer:
+class Answer(Shown):
     fit: Fit
     predictions: tuple[Prediction, ...]  # the targets in order, then the compute-optimal run
     compute_optimal: Allocation | None
@@ -38,9 +40,20 @@ class Answer:
                 "optima": [_fields(test) for test in optima.backtests] if optima else [],
                 "loss": [_fields(test) for test in loss.backtest] if loss else [],
             },
-            **self.fit.model_dump(include={"data_digest", "params_convention", "fitted_range"}),
+            **self.fit.model_dump(
+                include={"data_digest", "params_convention", "optimizer", "fitted_range"}
+            ),
             "caveats": list(self.caveats),
         }
+
+    def parts(self) -> list[Part]:
+        counted = self.fit.params_convention
+        return [
+            *([split_part(self.compute_optimal)] if self.compute_optimal else []),
+            *(prediction_part(prediction, counted) for prediction in self.predictions),
+            *law_parts(self.fit),
+            *listed("Caveats", self.caveats),
+        ]
 
 
 def answer(

@@ -6,6 +6,7 @@ from itertools import product
 import numpy as np
 
 from rungwise.core.counts import format_count
+from rungwise.core.display import Part, Shown, listed
 from rungwise.core.estimates import Estimate, Estimates
 from rungwise.core.records import Record
 from rungwise.core.runs import Floats
@@ -15,6 +16,7 @@ from rungwise.fit.optima import OptimaLaw, log_estimate
 from rungwise.fit.regressions import PUBLISHED_METHODS
 from rungwise.fit.support import Support, assess
 from rungwise.fit.surface import form_variance
+from rungwise.fit.text import prediction_part
 from rungwise.fit.valley import Valley
 
 NEAR_OPTIMAL = 0.0025
@@ -34,7 +36,7 @@ class Region(Record):
     weight_decay: tuple[float, float] | None = None
 
 
-class Prediction(Estimates):
+class Prediction(Shown, Estimates):
     """`value` is the setting to use. `low` and `high` bound where the optimum lies."""
 
     params: float
@@ -45,6 +47,9 @@ class Prediction(Estimates):
     cliff_risk: float | None = None  # the chance that this rate is past the stable range
     critical_batch_tokens: Estimate | None = None  # where a run takes twice the least tokens
     caveats: tuple[str, ...] = ()
+
+    def parts(self) -> list[Part]:
+        return [prediction_part(self), *listed("Caveats", self.caveats)]
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,8 @@ from functools import partial
 
 import numpy as np
 
+from rungwise.core.counts import format_count
+from rungwise.core.display import Part, Shown, listed
 from rungwise.core.records import Record
 from rungwise.core.runs import RunTable
 from rungwise.fit.backtest import WORST_REGRET
@@ -15,7 +17,7 @@ from rungwise.fit.simulate import Laboratory
 from rungwise.fit.suggest import Suggestion, suggest
 
 
-class Rehearsal(Record):
+class Rehearsal(Shown, Record):
     """Regrets are shares of the target's loss. No recipe, or one that diverges, counts as 5%."""
 
     budget_flops: float
@@ -24,6 +26,16 @@ class Rehearsal(Record):
     worst_regret: float
     runs: float  # per laboratory, on average, like the rounds
     rounds: float
+
+    def parts(self) -> list[Part]:
+        found = (
+            f"{format_count(self.budget_flops)} FLOPs bought {self.runs:.0f} runs in "
+            f"{self.rounds:.0f} rounds, on average.",
+            "The target's loss ended above that of the best settings by "
+            f"{self.median_regret:.2%} at the median and {self.worst_regret:.2%} at worst.",
+            "The laboratories are made up: use this to compare budgets, not as a forecast.",
+        )
+        return listed(f"In {len(self.regrets)} simulated laboratories", found)
 
 
 def rounds(

@@ -1,19 +1,22 @@
 """Everything that a table of runs supports, as one record that can be saved."""
 
 import hashlib
-from typing import Literal
+from typing import ClassVar, Literal
 
 import numpy as np
 
+from rungwise.core.display import Part, Shown, listed
 from rungwise.core.errors import InputError
 from rungwise.core.records import Record
 from rungwise.core.runs import ParamsConvention, RunTable
 from rungwise.fit.critical_batch import CriticalBatch, fit_critical_batch
 from rungwise.fit.loss import LOSS_LAWS, LossFit, fit_loss
 from rungwise.fit.optima import OptimaLaw, fit_optima, require_method
+from rungwise.fit.optimizer import optimizer_of
 from rungwise.fit.priors import require_prior
 from rungwise.fit.recommend import Prediction, recommend
 from rungwise.fit.support import require_target, table_caveats
+from rungwise.fit.text import law_parts
 
 __all__ = ["Fit", "FittedRange", "Prediction", "fit_runs"]
 
@@ -23,13 +26,16 @@ class FittedRange(Record):
     tokens: tuple[float, float]
 
 
-class Fit(Record):
+class Fit(Shown, Record):
     """A law is None where the runs cannot support it, and `caveats` says why."""
+
+    stored_as: ClassVar[str] = "a saved fit. `rungwise fit --save` and `sweep` write one"
 
     format_version: Literal[1] = 1
     data_digest: str
     runs: int
     params_convention: ParamsConvention
+    optimizer: str | None = None  # in lower case; None if the table does not say
     fitted_range: FittedRange
     optima: OptimaLaw | None  # rate, batch and weight decay, with `.backtests` and `.cells`
     loss: LossFit | None  # with `.backtest`
@@ -65,6 +71,13 @@ class Fit(Record):
             prediction = prediction.replace(critical_batch_tokens=critical)
         return prediction
 
+    def parts(self) -> list[Part]:
+        return [
+            Part(f"Fitted to {self.runs:,} runs" + f" of {self.optimizer}" * bool(self.optimizer)),
+            *law_parts(self),
+            *listed("Caveats", self.caveats),
+        ]
+
 
 def fit_runs(
     table: RunTable,
@@ -83,6 +96,7 @@ def fit_runs(
         raise InputError(
             "The table has no finished run with a loss. `rungwise suggest` proposes the first ones."
         )
+    optimizer = optimizer_of(table)
     optima, loss, caveats = None, None, []
     try:
         optima = fit_optima(table, prior=prior, method=method)
@@ -102,6 +116,7 @@ def fit_runs(
         data_digest=digest(table),
         runs=len(table),
         params_convention=table.params_convention,
+        optimizer=optimizer,
         fitted_range=FittedRange(
             params=(table.params.min(), table.params.max()),
             tokens=(table.tokens.min(), table.tokens.max()),

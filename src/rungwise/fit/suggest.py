@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 
 from rungwise.core.counts import format_count
+from rungwise.core.display import Part, Shown, listed
 from rungwise.core.errors import InputError
 from rungwise.core.records import Record
 from rungwise.core.runs import Floats, RunTable
 from rungwise.fit.cells import AXES, Ints, group_cells, join_tables
 from rungwise.fit.design import Search
 from rungwise.fit.lattice import lattice
+from rungwise.fit.optimizer import optimizer_of
 from rungwise.fit.priors import require_prior
 from rungwise.fit.support import require_target
 
@@ -29,7 +31,7 @@ class SuggestedRun(Record):
     flops: float  # 6ND
 
 
-class Suggestion(Record):
+class Suggestion(Shown, Record):
     trials: tuple[SuggestedRun, ...]
     budget_flops: float
     spent_flops: float  # by the runs already made
@@ -42,6 +44,21 @@ class Suggestion(Record):
             for name in ("params", "tokens", *AXES)
         )
         return RunTable.of(params=n, tokens=d, lr=rate, batch_tokens=batch, weight_decay=decay)
+
+    def parts(self) -> list[Part]:
+        spent, budget = map(format_count, (self.spent_flops, self.budget_flops))
+        parts = [Part(f"Spent {spent} of {budget} FLOPs (6ND).")]
+        if trials := self.trials:
+            names = [n for n in ("params", "tokens", *AXES) if getattr(trials[0], n) is not None]
+            rows = [[str(getattr(trial, name)) for name in names] for trial in trials]
+            cost = format_count(sum(trial.flops for trial in trials))
+            parts += [
+                Part(f"Next, for {cost} FLOPs", names, rows),
+                Part(
+                    "Add each run to the table with its loss (nan if it diverged), and ask again."
+                ),
+            ]
+        return [*parts, *listed("Caveats", self.caveats)]
 
 
 def suggest(
@@ -59,6 +76,7 @@ def suggest(
     The cheap runs come first so that the dear ones are placed once the optimum is roughly known.
     """
     require_prior(prior)
+    optimizer_of(table)  # refuses a mixture
     if not 0 < budget_flops < np.inf or (count is not None and count < 1):
         raise InputError("The budget and the count must be positive numbers.")
     for params, tokens in zip(targets.params, targets.tokens, strict=True):

@@ -6,12 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from rungwise.core.display import Part, Shown
 from rungwise.core.errors import InputError
 from rungwise.core.plan import Plan
 from rungwise.health.findings import Finding, Kind, Spike
 from rungwise.health.optimizer import find_clipping, find_stray_rate
 from rungwise.health.spikes import FEWEST_POINTS, Rise, find_rises, without_rises
 from rungwise.health.trends import find_plateau, find_rebounds
+from rungwise.health.wording import diagnosis_parts
 from rungwise.readers.logs import ending
 from rungwise.readers.logs.files import read_logs
 from rungwise.readers.logs.series import RunLog, Series
@@ -31,7 +33,7 @@ STATUS: dict[Kind, str] = {  # the gravest first
 
 
 @dataclass(frozen=True, kw_only=True)
-class Diagnosis:
+class Diagnosis(Shown):
     log: RunLog
     spikes: tuple[Spike, ...]
     findings: tuple[Finding, ...]
@@ -70,6 +72,9 @@ class Diagnosis:
             "final_validation_loss": validation if validation and validation < np.inf else None,
             "caveats": list(self.caveats),
         }
+
+    def parts(self) -> list[Part]:
+        return diagnosis_parts([self])
 
 
 def diagnose_logs(

@@ -1,12 +1,28 @@
-"""A diagnosis in words, the same on the terminal and on the page."""
+"""A diagnosis in words, the same on the terminal, in a notebook and on the page."""
+
+from __future__ import annotations
 
 import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
-from rungwise.health.diagnosis import Diagnosis
+from rungwise.core.display import Part, listed
+
+if TYPE_CHECKING:
+    from rungwise.health.diagnosis import Diagnosis
 
 RUN_HEADER = ("run", "status", "range", "last loss", "spikes", "restarts")
 SPIKE_HEADER = ("spike at", "loss before", "peak", "back at", "roll back to", "skip data until")
 SPIKES_LISTED = 10
+
+
+def diagnosis_parts(runs: Sequence[Diagnosis]) -> list[Part]:
+    parts = [Part("", RUN_HEADER, [run_cells(run) for run in runs])]
+    for run in runs:
+        parts += listed(f"{run.log.name}:", [*sentences(run), *run.caveats])
+        if run.spikes:
+            parts.append(Part(spikes_caption(run), SPIKE_HEADER, spike_rows(run)))
+    return parts
 
 
 def run_cells(run: Diagnosis) -> tuple[str, ...]:

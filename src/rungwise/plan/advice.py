@@ -6,24 +6,24 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Protocol
 
 from rungwise.core.counts import format_count
+from rungwise.core.display import Part, Shown
 from rungwise.core.errors import InputError
 from rungwise.core.estimates import Estimate, Estimates
 from rungwise.core.named_schedules import with_batch_ramp
-from rungwise.core.parametrization import Parametrization
+from rungwise.core.parametrization import Optimizer, Parametrization
 from rungwise.core.plan import Layout, Plan
+from rungwise.core.plan_text import describe_target, notes_parts, settings_parts
 from rungwise.core.recipe import Recipe
 from rungwise.core.shape import Scale
 from rungwise.laws.loss import effective_tokens
 from rungwise.laws.optimizer import porian_beta2
 from rungwise.laws.sizes import RunSize
-from rungwise.plan import batch, hardware
+from rungwise.plan import advice_text, batch, hardware
 from rungwise.plan.architecture import Architecture, read_architecture
-from rungwise.plan.published import LawOpinion, PublishedLaws, opinions
+from rungwise.plan.published import LawOpinion, PublishedLaws, opinions, usual_warmup_steps
 from rungwise.plan.request import Request, loss_by_size, resolve_run
 from rungwise.plan.size import SizeOption, size_options
 
-USUAL_WARMUP_STEPS = 2000
-LONGEST_WARMUP_SHARE = 0.1
 _FIXED_SOURCES = {
     "betas": "beta1 = 0.9; beta2 = 0.99 up to 393,216 tokens per batch, then 0.95 (porian)",
     "epsilon, clip_norm": "the usual 1e-8 and 1.0; the clip does not follow the batch",
@@ -35,6 +35,8 @@ _FIXED_SOURCES = {
 class Source(Protocol):
     """Where the numbers come from: published laws, or a fit of the user's runs."""
 
+    @property
+    def optimizer(self) -> Optimizer: ...
     def batch(self, run: RunSize) -> Estimate: ...
     def lr(self, run: RunSize, batch_tokens: int) -> Estimate: ...
     def weight_decay(self, run: RunSize, batch_tokens: int, lr: float) -> Estimate: ...
@@ -63,13 +65,27 @@ class Grid:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Advice:
+class Advice(Shown):
+    """A plan, and the tables behind it."""
+
     plan: Plan
     laws: list[LawOpinion]
     sizes: list[SizeOption]
     batches: batch.BatchTradeoff
     cost: hardware.Cost
     grid: Grid
+
+    def parts(self) -> list[Part]:
+        return [
+            Part(describe_target(self.plan)),
+            *settings_parts(self.plan),
+            advice_text.laws_table(self),
+            advice_text.sizes_table(self),
+            advice_text.batches_table(self),
+            advice_text.hardware_table(self),
+            advice_text.grid_table(self.grid),
+            *notes_parts(self.plan),
+        ]
 
 
 def make_plan(**request: Any) -> Plan:
@@ -145,9 +161,10 @@ def _recipe(request: Request, run: RunSize, source: Source) -> tuple[Estimates, 
     steps = batch.count_steps(run.tokens, size)
     lr = source.lr(run, size)
     decay = source.weight_decay(run, size, lr.value)
-    warmup = min(max(USUAL_WARMUP_STEPS, run.model.active / size), LONGEST_WARMUP_SHARE * steps)
+    warmup = usual_warmup_steps(run.model.active, size, steps)
     floor = source.final_lr_share(lr.value) if request.schedule.name == "cosine" else 0.0
     settings = Recipe(
+        optimizer=source.optimizer,
         parametrization=Parametrization(
             kind="mup" if request.base_width else "standard", base_width=request.base_width
         ),
@@ -223,7 +240,7 @@ def _size_caveats(request: Request, run: RunSize) -> list[str]:
             "The rate and the decay are those of the full batch. The ramp does not lower them, so "
             "its smaller batches are noisier: watch that part of the run."
         )
-    if request.inference_tokens and (request.flops or request.gpu_hours):
+    if request.inference_tokens and (request.flops or request.gpu_hours or request.days):
         found.append("The budget pays for training (6ND) and for inference (2N per token).")
     return found
 

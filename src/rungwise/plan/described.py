@@ -9,12 +9,11 @@ from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from rungwise.core.counts import Count
 from rungwise.core.errors import InputError
-from rungwise.core.files import read_json
 from rungwise.core.named_schedules import ScheduleChoice, ScheduleName
 from rungwise.core.parametrization import Parametrization
 from rungwise.core.plan import Plan
 from rungwise.core.recipe import Recipe
-from rungwise.core.records import Record
+from rungwise.core.records import Record, read_fields, require_record_size
 from rungwise.core.schedules import Curve
 from rungwise.core.shape import Shape
 from rungwise.laws.sizes import ModelCounts
@@ -74,20 +73,23 @@ class DescribedRun:
     assumed: tuple[str, ...] = ()  # settings that the description left to their defaults
 
 
-def read_described_run(path: str | Path) -> DescribedRun:
+def read_described_run(path: str | Path | Plan) -> DescribedRun:
+    if isinstance(path, Plan):
+        return _from_plan(path, "The plan")
     file = Path(path) / "config.json" if Path(path).is_dir() else Path(path)
-    fields = _read_toml(file) if file.suffix.lower() == ".toml" else read_json(file)
+    fields = _read_toml(file) if file.suffix.lower() == ".toml" else read_fields(file)
     if not isinstance(fields, dict):
         raise InputError(f"{file} does not hold keys and values. Give a plan or a config.json.")
     if "model_type" in fields:
         model = parse_architecture(fields, str(file))
         return DescribedRun(model=model, dropout=model.dropout)
-    if "settings" in fields:
-        return _from_plan(Plan.load(file), file)
+    if fields.keys() & {"settings", "format_version"}:
+        return _from_plan(Plan.load(file), str(file))
     return _from_description(fields, file)
 
 
 def _read_toml(file: Path) -> dict[str, Any]:
+    require_record_size(file)
     try:
         return tomllib.loads(file.read_text("utf-8-sig"))
     except OSError as error:
@@ -96,7 +98,7 @@ def _read_toml(file: Path) -> dict[str, Any]:
         raise InputError(f"{file} is not valid TOML in UTF-8: {error}.") from None
 
 
-def _from_plan(plan: Plan, file: Path) -> DescribedRun:
+def _from_plan(plan: Plan, place: str) -> DescribedRun:
     target = plan.target
     if target.shape:
         model = architecture_of(target.shape)
@@ -115,7 +117,7 @@ def _from_plan(plan: Plan, file: Path) -> DescribedRun:
             design={},
         )
     else:
-        raise InputError(f"{file} does not give the model's width and depth. Plan with --model.")
+        raise InputError(f"{place} does not give the model's width and depth. Plan with --model.")
     return DescribedRun(
         model=model,
         tokens=plan.settings.tokens,

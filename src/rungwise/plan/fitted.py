@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Self
+from typing import Self, get_args
 
 import numpy as np
 
 from rungwise.core.counts import format_count
 from rungwise.core.errors import InputError
 from rungwise.core.estimates import Estimate
+from rungwise.core.parametrization import Optimizer
+from rungwise.core.recipe import OPTIMIZER_NAMES
 from rungwise.core.runs import Floats
 from rungwise.fit.loss.forms import log_loss
 from rungwise.fit.result import Fit, Prediction
@@ -29,6 +31,16 @@ class FittedLaws:
     @classmethod
     def load(cls, path: Path, published: PublishedLaws) -> Self:
         return cls(Fit.load(path), published)
+
+    @property
+    def optimizer(self) -> Optimizer:
+        known: dict[str, Optimizer] = {name: name for name in get_args(Optimizer)}
+        if (name := self.fit.optimizer or "adamw") not in known:
+            raise InputError(
+                f"The fit's runs used {name!r}, and a plan can name only {', '.join(known)}. Take "
+                "the rate, batch and decay from `rungwise fit --params N --tokens D`."
+            )
+        return known[name]
 
     def _params(self, run: RunSize) -> float:
         return float(getattr(run.model, _COUNTS[self.fit.params_convention]))
@@ -95,7 +107,8 @@ class FittedLaws:
         if not self._has_rate(run):
             return found
         prediction = self._predict(run)
-        base = "muP's base rate" if self.takes_base_rate else "AdamW's peak rate"
+        name = OPTIMIZER_NAMES[self.optimizer]
+        base = "muP's base rate" if self.takes_base_rate else f"{name}'s peak rate"
         found["lr"] = f"{origin}: {base}, at the plan's batch"
         if prediction.at_batch_tokens:
             found["batch_tokens"] = f"{origin}: tokens per optimizer step, over all GPUs"
@@ -108,13 +121,13 @@ class FittedLaws:
         found = [*self._predict(run, batch_tokens).caveats, *self.fit.caveats]
         if self._has_rate(run):
             found.append(
-                f"The fit was asked about {counted}. Its rate holds for the optimizer, schedule, "
-                "warm-up and betas of your runs, which it does not record: give the same ones. "
-                "This plan is for AdamW, and is wrong if the runs used another optimizer."
+                f"The fit was asked about {counted}. Its rate holds for the schedule, warm-up and "
+                "betas of your runs, which it does not record: give the same ones."
             )
+            found += self._optimizer_caveats()
             if not self._predict(run).weight_decay:
-                held = "is that of your runs" if self._held_decay is not None else "is published"
-                found.append(f"The plan's weight decay {held}, and its interval is not from them.")
+                held = "that of your runs" if self._held_decay is not None else "a published one"
+                found.append(f"The plan's weight decay is {held}, with a published interval.")
         else:
             found.append(
                 "The fit has no rate here, so rate, batch and decay are the published ones."
@@ -127,20 +140,43 @@ class FittedLaws:
             )
         return list(dict.fromkeys(found))
 
+    def _optimizer_caveats(self) -> list[str]:
+        if self.fit.optimizer is None:
+            return [
+                "The runs name no optimizer, so the plan says AdamW. If they used another, fit "
+                "again with an optimizer column, or as in --set optimizer=muon."
+            ]
+        if self.optimizer == "adamw":
+            return []
+        scaling = " So is Muon's rms scaling, which decides what its rate means."
+        scaling *= self.optimizer == "muon"
+        return [
+            f"The plan is for {OPTIMIZER_NAMES[self.optimizer]}, and the published laws beside it "
+            f"are for AdamW. Its betas and epsilon are defaults.{scaling} Edit the plan's "
+            "settings to match your runs."
+        ]
+
     @property
     def takes_base_rate(self) -> bool:
         return self.fit.optima is not None and self.fit.optima.prior == "mup"
 
+    def _reasons(self, run: RunSize) -> str:
+        return " ".join((*self._predict(run).caveats, *self.fit.caveats))
+
     def check(self, request: Request, run: RunSize) -> None:
         """Refuse what would put a fitted number to a use that it is not for."""
-        if request.loss and (self._curve is None or self.loss(run) is None):
-            reasons = " ".join((*self._predict(run).caveats, *self.fit.caveats))
+        if self.optimizer != "adamw" and not self._has_rate(run):
             raise InputError(
-                f"The fit cannot say which run reaches a loss of {request.loss:g}. {reasons}"
+                f"The fit has no rate for {OPTIMIZER_NAMES[self.optimizer]} here, and the "
+                f"published ones are for AdamW. {self._reasons(run)}"
+            )
+        if request.loss and (self._curve is None or self.loss(run) is None):
+            raise InputError(
+                f"The fit cannot say which run reaches a loss of {request.loss:g}. "
+                + self._reasons(run)
             )
         if (self.takes_base_rate or request.base_width) and not self._has_rate(run):
-            reasons = " ".join((*self._predict(run).caveats, *self.fit.caveats))
-            raise InputError(f"The fit has no muP base rate for this run. {reasons}")
+            raise InputError(f"The fit has no muP base rate for this run. {self._reasons(run)}")
         if self.takes_base_rate and not request.base_width:
             raise InputError(
                 "The fit's rates are muP base rates, far too high for a standard model. Give "

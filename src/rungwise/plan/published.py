@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from rungwise.core.errors import InputError
 from rungwise.core.estimates import Estimate
+from rungwise.core.parametrization import Optimizer
 from rungwise.core.recipe import weight_decay_for
 from rungwise.laws import optimizer
 from rungwise.laws.catalogue import Law, all_laws, get_law
@@ -20,6 +21,8 @@ from rungwise.plan.batch import around, useful_batch
 DEFAULT_LAW = "step-law"
 RIVALS = ("step-law", "deepseek", "porian", "bjorck", "power-lines")
 LARGEST_DECAY = 1.0  # the timescale asks for more only far outside its data
+USUAL_WARMUP_STEPS = 2000
+LONGEST_WARMUP_SHARE = 0.1
 _FIXED_BATCH = ("bjorck", "kaplan", "ludziejewski")  # their batch is a condition, not an optimum
 _HOLD_PEAK = ("deepseek", "porian", "ludziejewski")  # fitted with a long stretch at the peak rate
 _LOSS_RIVALS = ("chinchilla", "gadre-c4", "gadre-redpajama", "gadre-refinedweb", "muennighoff")
@@ -74,6 +77,10 @@ def loss_law(run: RunSize) -> Law:
     return all_laws()["ludziejewski" if run.model.experts > 1 else "chinchilla"]
 
 
+def usual_warmup_steps(active_params: float, batch_tokens: int, steps: int) -> float:
+    return min(max(USUAL_WARMUP_STEPS, active_params / batch_tokens), LONGEST_WARMUP_SHARE * steps)
+
+
 def timescale_decay(run: RunSize, lr: float, batch_tokens: float) -> float:
     timescale = optimizer.power_lines_timescale(run.tokens / run.model.params)
     steps = run.tokens / useful_batch(batch_tokens, run.tokens)
@@ -86,6 +93,10 @@ class PublishedLaws:
 
     name: str | None = None  # None: the default law, with its rate held to the tested ones
     holds_peak: bool = False  # whether the plan's schedule stays at the peak for long
+
+    @property
+    def optimizer(self) -> Optimizer:
+        return "adamw"
 
     @property
     def law(self) -> Law:

@@ -27,6 +27,7 @@ class Request(Record):
     tokens_per_param: PositiveFloat | None = None
     flops: float | None = Field(default=None, gt=0)
     gpu_hours: PositiveFloat | None = None
+    days: PositiveFloat | None = None  # on all of the hardware's GPUs
     loss: PositiveFloat | None = None
     inference_tokens: Count | None = None
     unique_tokens: Count | None = None
@@ -118,11 +119,14 @@ def resolve_run(
 
 def _budget_flops(request: Request, counts: ModelCounts | None) -> float | None:
     """In 6ND. GPU-hours also pay for attention, where the model is known."""
-    if request.gpu_hours is None:
+    hardware = request.hardware
+    if sum(map(bool, (request.flops, request.gpu_hours, request.days))) > 1:
+        raise InputError("Give one budget: --flops, --gpu-hours or --days.")
+    if request.days and not hardware.gpus:
+        raise InputError("--days needs the number of GPUs. Add --gpus, such as --gpus 64.")
+    seconds = 3600 * (request.gpu_hours or 24 * (request.days or 0) * (hardware.gpus or 0))
+    if not seconds:
         return request.flops
-    if request.flops:
-        raise InputError("Give one budget: --flops or --gpu-hours.")
-    seconds, hardware = request.gpu_hours * 3600, request.hardware
     if counts:
         tokens = seconds * hardware.throughput(counts.flops_per_token(request.seq_len))
         return 6 * counts.active * tokens

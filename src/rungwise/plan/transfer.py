@@ -2,31 +2,35 @@
 
 import math
 from dataclasses import asdict, dataclass
-from typing import Literal
+from pathlib import Path
+from typing import Any
 
-from rungwise.core.counts import Count, format_count
+from rungwise.core.display import Part, Shown, listed
 from rungwise.core.errors import InputError
-from rungwise.core.estimates import Estimate, Estimates
 from rungwise.core.parametrization import Parametrization
 from rungwise.core.plan import Layout, Plan
+from rungwise.core.plan_text import describe_target, groups_table, recipe_table
 from rungwise.core.recipe import Recipe
-from rungwise.core.records import Record
 from rungwise.core.schedules import Schedule, with_steps_moved
 from rungwise.core.shape import Scale
 from rungwise.core.trial import default_init_std
-from rungwise.laws import optimizer
 from rungwise.laws.sizes import RunSize
 from rungwise.plan import batch
-from rungwise.plan.advice import LONGEST_WARMUP_SHARE
-from rungwise.plan.described import DescribedRun
+from rungwise.plan.described import DescribedRun, read_described_run
 from rungwise.plan.hardware import Hardware, choose_layout, largest_micro_batch, round_sequences
-from rungwise.plan.published import PublishedLaws
+from rungwise.plan.published import LONGEST_WARMUP_SHARE, usual_warmup_steps
 from rungwise.plan.stand_in import StandIn, check_stand_in
+from rungwise.plan.transfer_doubts import (
+    transfer_caveats,
+    transfer_estimates,
+)
+from rungwise.plan.transfer_rules import (
+    Factor,
+    Rules,
+    best_batch,
+    factors_for,
+)
 
-_HORIZON_EXPONENTS = {"bjorck": optimizer.BJORCK_HORIZON_EXPONENT, "completedp": -0.5, "none": 0}
-# In the rate's exponent on each ratio. The one for tokens is the gap between -0.32 and -0.5.
-_DOUBTS = {"width": 0.25, "depth": 0.25, "batch": 0.25, "tokens": 0.18}
-_TUNING_DOUBT = math.log(1.5)
 _SOURCES = {
     "lr": "the proxy's, times the factors for batch and tokens; under muP, the base shape's rate",
     "batch_tokens": "as given, or the proxy's x (token ratio)^0.383 (power-lines); in tokens",
@@ -35,34 +39,31 @@ _SOURCES = {
 }
 
 
-class Rules(Record):
-    """How to transfer. The three counts override the target's file."""
-
-    tokens: Count | None = None
-    batch_tokens: Count | None = None
-    seq_len: Count | None = None
-    batch_rule: Literal["sqrt", "linear"] = "sqrt"
-    horizon: Literal["bjorck", "completedp", "none"] = "bjorck"
-    exact_betas: bool = False  # otherwise they stop at 0.9 and 0.95, or at the proxy's if lower
-    hardware: Hardware = Hardware()  # rounds a batch that is not given
-
-
 @dataclass(frozen=True)
-class Factor:
-    setting: str
-    factor: float
-    rule: str
-
-
-@dataclass(frozen=True)
-class Transfer:
+class Transfer(Shown):
     plan: Plan
     factors: list[Factor]
     stand_in: StandIn
 
+    def parts(self) -> list[Part]:
+        rows = [(step.setting, f"x {step.factor:.4g}", step.rule) for step in self.factors]
+        return [
+            Part(describe_target(self.plan)),
+            Part("From the proxy", ("setting", "factor", "why"), rows),
+            recipe_table(self.plan),
+            groups_table(self.plan),
+            *listed("Caveats", self.plan.caveats),
+        ]
 
-def transfer(proxy: DescribedRun, target: DescribedRun, rules: Rules | None = None) -> Transfer:
-    rules, tuned = rules or Rules(), proxy.settings
+
+def transfer(proxy: str | Path | Plan, target: str | Path | Plan, **rules: Any) -> Transfer:
+    """Each end is a plan, a description or a config.json. The keywords are those of `Rules`."""
+    chosen = Rules.parse(rules, "The options")
+    return _transfer(read_described_run(proxy), read_described_run(target), chosen)
+
+
+def _transfer(proxy: DescribedRun, target: DescribedRun, rules: Rules) -> Transfer:
+    tuned = proxy.settings
     if tuned is None:
         raise InputError("The proxy has no tuned recipe. Give a plan, or a description with lr.")
     stand_in = check_stand_in(proxy, target)
@@ -75,17 +76,17 @@ def transfer(proxy: DescribedRun, target: DescribedRun, rules: Rules | None = No
         "tokens": scale.tokens / tuned.tokens,
         "params": large.counts.params / small.counts.params,
     }
-    factors = _factors(tuned, ratios, rules, batch.useful_batch(batch_tokens, scale.tokens))
+    factors = factors_for(tuned, ratios, rules, batch.useful_batch(batch_tokens, scale.tokens))
     settings = _apply(factors, tuned, proxy, target, batch_tokens, scale.tokens // batch_tokens)
     plan = Plan(
         target=scale,
-        recipe=_estimates(settings, ratios, tuned),
+        recipe=transfer_estimates(settings, ratios, tuned),
         settings=settings,
         sources=_SOURCES,
         caveats=(
             *stand_in.caveats,
             *batch.rounding_caveats(rules.batch_tokens or target.batch_tokens, batch_tokens),
-            *_caveats(proxy, target, settings, scale, ratios),
+            *transfer_caveats(proxy, target, settings, scale, ratios),
         ),
         dimensions=None if large.shape else large.dimensions,
         layout=_layout(rules.hardware, target, scale, batch_tokens),
@@ -104,7 +105,7 @@ def _target_scale(
     if size := rules.batch_tokens or target.batch_tokens:
         size = seq_len * batch.chosen_sequences(size, seq_len, rules.hardware.data_parallel)
     else:
-        size = seq_len * round_sequences(_best_batch(tuned, tokens) / seq_len, rules.hardware)
+        size = seq_len * round_sequences(best_batch(tuned, tokens) / seq_len, rules.hardware)
     counts = target.model.counts
     scale = Scale(
         tokens=batch.count_steps(tokens, size) * size,
@@ -131,65 +132,6 @@ def _layout(
     )
 
 
-def _best_batch(tuned: Recipe, tokens: float) -> float:
-    return tuned.batch_tokens * math.pow(
-        tokens / tuned.tokens, optimizer.POWER_LINES_BATCH_EXPONENT
-    )
-
-
-def _factors(
-    tuned: Recipe, ratios: dict[str, float], rules: Rules, useful_batch: float
-) -> list[Factor]:
-    larger, longer = ratios["batch"], ratios["tokens"]
-    useful, capped = min(larger, max(1, useful_batch / tuned.batch_tokens)), ""
-    if useful < larger:
-        capped = f", counted as x {useful:.3g} up to the critical batch"
-    by_batch = optimizer.lr_at_batch(1, useful, linear=rules.batch_rule == "linear")
-    exponent = _HORIZON_EXPONENTS[rules.horizon]
-    by_horizon = math.pow(longer, exponent)
-    density = longer / ratios["params"]
-    timescale = optimizer.power_lines_timescale(density) / optimizer.power_lines_timescale(1)
-    noise, cause = larger, f"batch x {larger:.3g} (malladi)"
-    if rules.horizon == "completedp":
-        timescale, noise = 1.0, larger / longer
-        cause = f"batch / tokens x {noise:.3g} (completedp)"
-    held = (
-        "held (completedp)"
-        if rules.horizon == "completedp"
-        else "to the power -0.527 (power-lines)"
-    )
-    return [
-        Factor("lr", by_batch, f"batch x {larger:.3g}{capped}: the {rules.batch_rule} rule"),
-        Factor(
-            "lr", by_horizon, f"tokens x {longer:.4g}, to the power {exponent:g} ({rules.horizon})"
-        ),
-        Factor("timescale", timescale, f"tokens per parameter x {density:.3g}, {held}"),
-        Factor(
-            "weight_decay",
-            useful / (longer * by_batch * by_horizon * timescale),
-            "batch / (rate x tokens x timescale)",
-        ),
-        _beta_factor("beta1", tuned.beta1, 0.9, noise, cause, rules),
-        _beta_factor("beta2", tuned.beta2, 0.95, noise, cause, rules),
-        Factor("epsilon", optimizer.epsilon_at_batch(1, noise), f"1 / sqrt of {cause}"),
-        Factor(
-            "warm-up tokens",
-            max(1, ratios["params"]),
-            "grow with the parameters (porian), up to a tenth of the run or the proxy's share",
-        ),
-    ]
-
-
-def _beta_factor(
-    name: str, beta: float, usual: float, ratio: float, cause: str, rules: Rules
-) -> Factor:
-    least = min(beta, usual)
-    if rules.exact_betas or 1 - ratio * (1 - beta) >= least:
-        moved = optimizer.beta_at_batch(beta, ratio)
-        return Factor(f"1 - {name}", (1 - moved) / (1 - beta), cause)
-    return Factor(f"1 - {name}", (1 - least) / (1 - beta), f"{cause}, stopped at {least:g}")
-
-
 def _apply(
     factors: list[Factor],
     tuned: Recipe,
@@ -203,8 +145,11 @@ def _apply(
 
     rule = _parametrization(tuned.parametrization, proxy, target)
     warmup_tokens = tuned.tokens_before(tuned.schedule.warmup_steps)
-    longest = steps * max(LONGEST_WARMUP_SHARE, warmup_tokens / tuned.tokens)
-    warmup = round(min(warmup_tokens * by("warm-up tokens") / batch_tokens, longest))
+    same_share = steps * warmup_tokens / tuned.tokens
+    # A small proxy's warm-up fills only a few of a large run's batches.
+    shortest = min(usual_warmup_steps(target.model.counts.active, batch_tokens, steps), same_share)
+    longest = max(LONGEST_WARMUP_SHARE * steps, same_share)
+    warmup = round(min(max(warmup_tokens * by("warm-up tokens") / batch_tokens, shortest), longest))
     return tuned.replace(
         parametrization=rule,
         lr=tuned.lr * by("lr"),
@@ -250,76 +195,3 @@ def _schedule(tuned: Recipe, warmup_steps: int, steps: int) -> Schedule:
     warmup_steps = min(warmup_steps, shared - 1)
     pieces = (first.replace(steps=shared - warmup_steps), *later)
     return stretched.replace(warmup_steps=warmup_steps, pieces=pieces)
-
-
-def _estimates(settings: Recipe, ratios: dict[str, float], tuned: Recipe) -> Estimates:
-    doubts = {name: doubt * math.log(ratios[name]) for name, doubt in _DOUBTS.items()}
-    rate = math.hypot(_TUNING_DOUBT, *doubts.values())
-    best = batch.around(
-        _best_batch(tuned, settings.tokens), math.hypot(_TUNING_DOUBT, doubts["tokens"])
-    )
-    size = settings.batch_tokens
-    return Estimates(
-        lr=batch.around(settings.lr, rate),
-        batch_tokens=Estimate(value=size, low=min(best.low, size), high=max(best.high, size)),
-        weight_decay=batch.around(settings.weight_decay, math.hypot(rate, _TUNING_DOUBT)),
-    )
-
-
-def _second_opinion(target: DescribedRun, settings: Recipe, scale: Scale) -> list[str]:
-    """A small proxy carried far can end where no published run has been."""
-    run, laws = RunSize(target.model.counts, scale.tokens, scale.seq_len), PublishedLaws()
-    width = target.model.dimensions.width
-    hidden_lr = settings.lr * (settings.parametrization.base_width or width) / width
-    pairs = {
-        "batch": (settings.batch_tokens, laws.batch(run)),
-        "rate of the hidden matrices": (hidden_lr, laws.lr(run, settings.batch_tokens)),
-    }
-    return [
-        f"The {name}, {value:.3g}, is outside what the published laws allow for this target "
-        f"({usual.low:.3g} to {usual.high:.3g}). Compare with `rungwise plan` before you trust it."
-        for name, (value, usual) in pairs.items()
-        if not usual.low <= value <= usual.high
-    ]
-
-
-def _caveats(
-    proxy: DescribedRun,
-    target: DescribedRun,
-    settings: Recipe,
-    scale: Scale,
-    ratios: dict[str, float],
-) -> list[str]:
-    found = batch.oversized_batch_caveats(settings.batch_tokens, scale.tokens)
-    found += _second_opinion(target, settings, scale)
-    changed = [f"{name} x {ratios[name]:.4g}" for name in _DOUBTS if abs(ratios[name] - 1) > 0.01]
-    if len(changed) > 1 or ratios["params"] > 4:
-        middle = math.sqrt(proxy.model.counts.params * target.model.counts.params)
-        found.append(
-            f"Each rule was tested alone, and here they meet: {', '.join(changed)}. Check "
-            f"them with a run of about {format_count(middle)} parameters."
-        )
-    if proxy.seq_len != scale.seq_len:
-        found.append(
-            f"No rule covers the change from sequences of {proxy.seq_len} to {scale.seq_len}."
-        )
-    if proxy.assumed:
-        found.append(
-            f"The proxy's file leaves out {', '.join(proxy.assumed)}, so defaults stand in for "
-            "them. Add the values that it trained with."
-        )
-    if proxy.settings and not proxy.settings.init_std and settings.init_std:
-        found.append(
-            f"The proxy's init_std is not given and is taken as {settings.init_std:.3g}. muP "
-            "scales it, so add the value that the proxy trained with."
-        )
-    if proxy.settings and proxy.settings.batch_ramp:
-        found.append("The proxy's batch ramp does not transfer: the plan has one batch size.")
-    used = f" (the proxy has {proxy.dropout:g}, the target {target.dropout:g})"
-    return [
-        *found,
-        f"Dropout{used * bool(proxy.dropout or target.dropout)}, label smoothing and other "
-        "regularizers do not transfer, and the plan sets none. Clip norm and z-loss are copied.",
-        "The intervals assume a proxy tuned to within 1.5x, and widen with each ratio by a "
-        "judged margin. One proxy cannot predict the loss: fit several sizes for that.",
-    ]

@@ -52,11 +52,12 @@ ALIASES: dict[str, tuple[str, ...]] = {
         "final_train_loss train_loss training_loss",
     ),
     "unique_tokens": ("unique_data",),
+    "optimizer": ("optimiser optimizer_name optimizer_type optim_name", "optim opt"),
     "status": ("state",),
     "trunk": ("trunk_id", "run_id", "run run_name name"),
 }
-COUNTS = frozenset(ALIASES) - {"lr", "weight_decay", "loss", "status", "trunk"}
-LABELS = frozenset({"status", "trunk"})
+LABELS = frozenset({"optimizer", "status", "trunk"})
+COUNTS = frozenset(ALIASES) - LABELS - {"lr", "weight_decay", "loss"}
 
 _UNIT_WORDS = {
     "k": 1e3, "thousands": 1e3, "m": 1e6, "million": 1e6, "millions": 1e6,
@@ -64,6 +65,7 @@ _UNIT_WORDS = {
 }  # fmt: skip
 _UNIT_ENDING = re.compile(rf"(.+?)(?:_in)?_({'|'.join(_UNIT_WORDS)})")
 _SCALED = re.compile(r"(.+?)\s*\*\s*([1-9]\d*\.?\d*(?:[eE]\+?\d{1,2})?)")
+_LONGEST_NAME = 200
 _NESTED_RANK = 10  # "optimizer.lr" gives way to any name that matches whole
 _RANKS = {
     name.replace("_", ""): (quantity, rank)
@@ -102,7 +104,7 @@ def recognise(column: str) -> Match | None:
     >>> recognise("Params (M)").factor, recognise("config.optimizer.lr").quantity
     (1000000.0, 'lr')
     """
-    path = re.split(r"[./]", column)
+    path = re.split(r"[./]", column) if len(column) <= _LONGEST_NAME else []
     for start in range(len(path)):
         name, factor = plain_name("_".join(path[start:])), 1.0
         if name.replace("_", "") not in _RANKS and (unit := _UNIT_ENDING.fullmatch(name)):
@@ -119,7 +121,7 @@ def recognise(column: str) -> Match | None:
 def _misleads_when_nested(column: str, quantity: str, name: str) -> bool:
     logged_rate = quantity == "lr" and "/" in column  # the last value logged, not the peak
     of_evaluation = set(plain_name(column).split("_")) & set(_LOSS_SPLITS.split())
-    vague = quantity in LABELS or name in ("n", "d", "c", "na", "size")
+    vague = quantity in ("status", "trunk") or name in ("n", "d", "c", "na", "size")
     return logged_rate or vague or (bool(of_evaluation) and quantity != "loss")
 
 

@@ -124,6 +124,8 @@ def _settle_batch(found: Quantities) -> None:
     if found.has("batch_tokens") or quantity is None:
         return
     batch, column = found.values[quantity], found.origins[quantity]
+    if not len(batch):  # only a header, so there is no unit to doubt
+        found.put("batch_tokens", batch, column)
     if not np.isfinite(batch).any():
         return
     length = found.values.get("seq_len")

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import re
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,7 +14,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from rungwise.core.errors import InputError
+from rungwise.core.errors import InputError, require_file_within
 from rungwise.readers.columns import plain_name, recognise
 
 if TYPE_CHECKING:
@@ -23,7 +24,10 @@ Source: TypeAlias = "str | Path | pd.DataFrame"
 NumberedRows = Iterable[tuple[int, Sequence[str]]]
 
 MAX_FILE_BYTES = 500_000_000
+MAX_CELLS = 50_000_000
+TAIL_CHARS = 10_000
 HEADER_SEARCH_ROWS = 50
+_SHRINK = "Keep only the rows and the columns that you need."
 FORMATS = "CSV, TSV, xlsx, JSON, JSON Lines or Parquet"
 
 
@@ -68,12 +72,13 @@ def load_sheet(source: Source, expected: Collection[str] = ()) -> Sheet:
 
 
 def _from_file(path: Path, expected: set[str]) -> Sheet:
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise InputError(f"{path} is over 500 MB. Keep one row per run, and fewer columns.")
+    require_file_within(path, MAX_FILE_BYTES, _SHRINK)
     suffix = path.suffix.lower()
     if suffix in (".parquet", ".pq"):
         import pyarrow.parquet
 
+        stored = pyarrow.parquet.read_metadata(path)
+        _require_few_cells(str(path), stored.num_rows, stored.num_columns)
         columns = pyarrow.parquet.read_table(path).flatten().to_pydict()
         rows = zip(*columns.values(), strict=True)
         return _from_values(str(path), list(columns), enumerate(rows, 1))
@@ -89,6 +94,14 @@ def _from_file(path: Path, expected: set[str]) -> Sheet:
     return _from_delimited(str(path), text, expected)
 
 
+def _require_few_cells(name: str, rows: int, columns: int) -> None:
+    """A small file can stand for a huge table, if it is compressed or mostly blank."""
+    if rows * columns > MAX_CELLS:
+        raise InputError(
+            f"{name} has {rows:,} rows of {columns:,} columns, over {MAX_CELLS:,} cells. {_SHRINK}"
+        )
+
+
 def _from_delimited(name: str, text: str, expected: set[str]) -> Sheet:
     def split(delimiter: str) -> Iterator[tuple[int, list[str]]]:
         lines = io.StringIO(text, newline=None)
@@ -96,22 +109,40 @@ def _from_delimited(name: str, text: str, expected: set[str]) -> Sheet:
         return ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
 
     delimiter = max(",;\t| ", key=lambda mark: _find_header(split(mark), expected)[0])
-    return _below_header(name, list(split(delimiter)), expected)
+    sheet = _below_header(name, list(split(delimiter)), expected)
+    last_row = max([*sheet.rows[-1:], *sheet.ragged[-1:]], default=0)
+    if ends_torn(text[-TAIL_CHARS:]) and last_row in sheet.rows[-1:]:
+        return replace(sheet.take(sheet.rows != last_row), ragged=(*sheet.ragged, int(last_row)))
+    return sheet
+
+
+def ends_torn(tail: str) -> bool:
+    r"""Whether the writer stopped inside the last cell: no line end, and its decimals are gone.
+
+    >>> ends_torn("3.412\n3.398\n3.125\n3."), ends_torn("3.412\n3.398\n3.125\n3.101")
+    (True, False)
+    """
+    *above, last = tail.splitlines()[-4:] or [""]
+    if tail.endswith(("\n", "\r")) or not re.search(r'(^|[,;\t| "])\d+(\.\d?)?$', last):
+        return False
+    return len(above) == 3 and all(re.search(r'\.\d{3,}"?$', line) for line in above)
 
 
 def _from_workbook(path: Path, expected: set[str]) -> Sheet:
     import openpyxl
 
     with path.open("rb") as file:
+        if sum(part.file_size for part in zipfile.ZipFile(file).infolist()) > MAX_FILE_BYTES:
+            raise InputError(f"{path} unpacks to over {MAX_FILE_BYTES / 1e6:.0f} MB. {_SHRINK}")
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
         tabs = {}
         for tab in book.worksheets:
             tab.reset_dimensions()  # some writers record them wrongly
             rows = [[_text(value) for value in row] for row in tab.values]
             width = max(map(len, rows), default=0)
-            tabs[tab.title] = [
-                (n, row + [""] * (width - len(row))) for n, row in enumerate(rows, 1)
-            ]
+            filled = [(n, row) for n, row in enumerate(rows, 1) if any(row)]
+            _require_few_cells(str(path), len(filled), width)
+            tabs[tab.title] = [(n, row + [""] * (width - len(row))) for n, row in filled]
     scores = {title: _find_header(rows, expected)[0] for title, rows in tabs.items()}
     best = [title for title, score in scores.items() if score == max(scores.values())]
     if len(best) > 1 and scores[best[0]] > 1:
@@ -135,7 +166,7 @@ def _find_header(rows: NumberedRows, expected: set[str]) -> tuple[int, int]:
 def _quantity(cell: str, expected: set[str]) -> str | None:
     if plain_name(cell) in expected:
         return cell
-    match = recognise(cell[:200])
+    match = recognise(cell)
     return match.quantity if match else None
 
 
@@ -162,12 +193,15 @@ def _below_header(name: str, rows: NumberedRows, expected: set[str]) -> Sheet:
 
 
 def _from_json(name: str, text: str) -> Sheet:
+    torn: tuple[int, ...] = ()
     try:
         content = json.loads(text)
     except json.JSONDecodeError as error:
         if error.msg != "Extra data" and not name.lower().endswith((".jsonl", ".ndjson")):
             raise _invalid_json(name, error.lineno, error) from None
-        lines = enumerate(io.StringIO(text, newline=None), 1)
+        lines = [*enumerate(io.StringIO(text, newline=None), 1)]
+        if len(lines) > 1 and not lines[-1][1].endswith(("\n", "}")) and lines[-1][1].strip():
+            torn = (lines.pop()[0],)
         records = {row: _json_line(name, row, line) for row, line in lines if line.strip()}
     else:
         records = dict(enumerate(_records(content), 1))
@@ -176,7 +210,8 @@ def _from_json(name: str, text: str) -> Sheet:
     flat = {number: dict(_flatten(record)) for number, record in records.items()}
     header = list({key: None for record in flat.values() for key in record})
     rows = ((number, [record.get(key) for key in header]) for number, record in flat.items())
-    return _from_values(name, header or ["params", "tokens", "loss"], rows)
+    _require_few_cells(name, len(flat), len(header))
+    return replace(_from_values(name, header or ["params", "tokens", "loss"], rows), ragged=torn)
 
 
 def _json_line(name: str, number: int, line: str) -> Any:

@@ -1,85 +1,50 @@
-"""Tables of runs, with an account of how each column was understood and each row was used."""
+"""Tables of runs and of targets, from files, study folders and DataFrames."""
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rungwise.core.errors import InputError
-from rungwise.core.records import Record
+from rungwise.core.plan import Plan
 from rungwise.core.runs import ParamsConvention, RunTable
 from rungwise.readers import columns as names
 from rungwise.readers.columns import Match
 from rungwise.readers.filters import Filter
-from rungwise.readers.numbers import is_blank, parse_numbers
+from rungwise.readers.numbers import is_blank
 from rungwise.readers.quantities import (
-    SMALLEST_COUNT,
     Quantities,
     read_quantities,
     require_plain_counts,
     uses_decimal_comma,
 )
+from rungwise.readers.reading import (
+    TABLE_COLUMNS,
+    ColumnUse,
+    Reading,
+    cell_labels,
+    join_readings,
+)
+from rungwise.readers.screening import (
+    Mask,
+    has_counts,
+    no_loss,
+    says_diverged,
+    screen_numbers,
+    screen_text,
+    typed_cells,
+)
 from rungwise.readers.sheets import Sheet, Source, load_sheet
 
-Mask = NDArray[np.bool_]
-
-TABLE_COLUMNS = ("params", "tokens", "flops", "lr", "batch_tokens", "weight_decay", "loss")
-DIVERGED = frozenset({"diverged", "divergent", "nan", "unstable"})
-UNFINISHED = frozenset({
-    "crashed", "failed", "failure", "fail", "error", "errored", "killed", "running", "pending",
-    "queued", "scheduled", "preempted", "preempting", "cancelled", "canceled", "stopped", "aborted",
-    "interrupted", "incomplete", "unfinished", "pruned", "timeout", "timed_out", "oom",
-    "out_of_memory", "in_progress",
-})  # fmt: skip
-SUMMARY_ROWS = frozenset({"total", "totals", "sum", "average", "mean", "grand_total"})
 SEPARATE_EXPERIMENTS = ("dataset", "tokenizer", "optimizer", "experiment", "schedule")
 LOG_COLUMNS = ("log", "log_file", "log_path", "log_dir")
-ROWS_LISTED = 10
 _BETTER_LOSS = re.compile(r"(smooth|e?val)[a-z]*.loss", re.IGNORECASE)
 
 
-class ColumnUse(Record):
-    source: str
-    name: str  # rungwise's name for the quantity
-    origin: str  # the table's column, or how the quantity was worked out
-
-    def __str__(self) -> str:
-        return f"{self.name} = {self.origin}"
-
-
-class SetAside(Record):
-    source: str
-    reason: str
-    count: int
-    rows: tuple[int, ...]  # the first few, as an editor numbers them
-
-    def __str__(self) -> str:
-        rows = ", ".join(map(str, self.rows)) + (", ..." if self.count > len(self.rows) else "")
-        counted = f"row {rows}" if self.count == 1 else f"{self.count:,} rows ({rows})"
-        return f"{self.source}, {counted}: {self.reason}"
-
-
-@dataclass(frozen=True)
-class Reading:
-    table: RunTable
-    columns: tuple[ColumnUse, ...]
-    set_aside: tuple[SetAside, ...]
-    caveats: tuple[str, ...]
-
-    def summary(self) -> dict[str, Any]:
-        """All but the table itself, ready for JSON."""
-        return {
-            "runs": len(self.table),
-            "params_convention": self.table.params_convention,
-            "columns": [column.model_dump() for column in self.columns],
-            "set_aside": [rows.model_dump() for rows in self.set_aside],
-            "caveats": list(self.caveats),
-        }
-
-
+@np.errstate(over="ignore", invalid="ignore")  # a row with absurd counts is set aside
 def read_runs(
     *sources: Source,
     columns: Mapping[str, str] | None = None,
@@ -104,25 +69,37 @@ def read_runs(
             hint = names.describe_header(name, list(sheets[0].columns))
             raise InputError(f"{sheets[0].name} has no column {name!r} for {quantity}. {hint}")
     filters = [Filter.parse(text) for text in where]
-    reading = _join([_read_sheet(sheet, mapping, filters, require_loss) for sheet in sheets])
+    reading = join_readings(
+        [_read_sheet(sheet, mapping, filters, require_loss) for sheet in sheets]
+    )
     if require_loss and not len(reading.table) and any(len(s.rows) for s in sheets) and where:
         reasons = "; ".join(map(str, reading.set_aside))
         raise InputError(f"No run is left. Loosen the filters. Set aside: {reasons}.")
     return replace(reading, caveats=reading.caveats + mixture_caveats(reading.table))
 
 
-def read_targets(source: Source, convention: ParamsConvention = "params") -> RunTable:
-    """The runs to predict, in order, with parameters counted by `convention`."""
+@np.errstate(over="ignore", invalid="ignore")
+def read_targets(source: "Source | Plan", convention: ParamsConvention = "params") -> RunTable:
+    """The runs to predict, in order, with parameters counted by `convention`. A plan is one."""
+    if isinstance(source, Plan):
+        return _planned_target(source, convention)
     sheet = load_sheet(source)
+    if "settings.lr" in sheet.columns and isinstance(source, str | Path):
+        return _planned_target(Plan.load(source), convention)
     matches = _match(sheet, {})
     sizes = matches.get(convention) or matches.get("params")
     counts: dict[str, Match] = {
         name: matches[name] for name in ("tokens", "flops") if name in matches
     }
+    if len(counts) + bool(sizes) < 2:
+        raise InputError(
+            f"{sheet.name} needs the columns params and tokens. "
+            + names.describe_header("tokens" if sizes else "params", list(sheet.columns))
+        )
     found = read_quantities(sheet, {**counts, **({"params": sizes} if sizes else {})})
     require_plain_counts(found)
     params, tokens = found.values["params"], found.values["tokens"]
-    if faulty := [*sheet.ragged, *sheet.rows[~_has_counts(found)]]:
+    if faulty := [*sheet.ragged, *sheet.rows[~has_counts(found)]]:
         raise InputError(
             f"{sheet.name}, row {min(faulty)}: a target needs its params and tokens, "
             "like 7B,140B. Complete or remove the row."
@@ -130,6 +107,19 @@ def read_targets(source: Source, convention: ParamsConvention = "params") -> Run
     if not len(params):
         raise InputError(f"{sheet.name} lists no target. Add a row like 7B,140B.")
     return RunTable.of(params=params, tokens=tokens, params_convention=convention)
+
+
+def _planned_target(plan: Plan, convention: ParamsConvention) -> RunTable:
+    target = plan.target
+    dense = target.params if convention == "active_params" else None
+    if not (params := getattr(target, convention) or dense):
+        raise InputError(
+            f"The runs count {convention}, which the plan does not give. Plan with --model, or "
+            "name the target with --params and --tokens."
+        )
+    return RunTable.of(
+        params=float(params), tokens=float(target.tokens), params_convention=convention
+    )
 
 
 def groups(table: RunTable, by: str | Sequence[str]) -> dict[str, RunTable]:
@@ -140,17 +130,11 @@ def groups(table: RunTable, by: str | Sequence[str]) -> dict[str, RunTable]:
         if not (column := names.find_column(name, list(available))):
             hint = names.describe_header(name, list(available))
             raise InputError(f"The table has no column {name!r} to group by. {hint}")
-        labels.append([_label(value) for value in available[column]])
+        labels.append(cell_labels(available[column]))
     rows: dict[str, list[int]] = {}
     for row, parts in enumerate(zip(*labels, strict=True)):
         rows.setdefault(", ".join(parts), []).append(row)
     return {label: table.take(np.array(members)) for label, members in rows.items()}
-
-
-def _label(value: object) -> str:
-    if isinstance(value, float):
-        return "" if np.isnan(value) else f"{value:.15g}"
-    return str(value)
 
 
 def _with_constants(sheet: Sheet, constants: Mapping[str, str]) -> Sheet:
@@ -182,28 +166,27 @@ def _match(sheet: Sheet, mapping: Mapping[str, str]) -> dict[str, Match]:
 def _read_sheet(
     sheet: Sheet, mapping: Mapping[str, str], filters: Sequence[Filter], require_loss: bool
 ) -> Reading:
-    sheet, set_aside = _screen_text(sheet, _match(sheet, mapping), filters)
+    sheet, set_aside = screen_text(sheet, _match(sheet, mapping), filters)
     sheet, log_caveats = _with_logs(sheet, mapping)
     matches = _match(sheet, mapping)
     if log_caveats is not None:  # the logs have said which runs never finished
-        sheet, unfinished = _screen_text(replace(sheet, ragged=()), matches, ())
+        sheet, unfinished = screen_text(replace(sheet, ragged=()), matches, ())
         set_aside += unfinished
     found = read_quantities(sheet, matches)
     if require_loss and not found.has("loss") and len(sheet.rows):
         raise found.refuse_missing("loss", "the final loss")
     require_plain_counts(found)
-    table, caveats = _build_table(found)
-    keep = np.ones(len(table), dtype=bool)
-    for reason, faulty in _numeric_faults(found, table, filters, require_loss).items():
-        set_aside += _set_aside(sheet, reason, sheet.rows[keep & faulty])
-        keep &= ~faulty
+    table = _build_table(found)
+    keep, unusable = screen_numbers(found, table, filters, require_loss)
+    set_aside += unusable
     origins = {**found.origins, **{q: m.column for q, m in matches.items() if q in names.LABELS}}
     used = [
         ColumnUse(source=sheet.name, name=quantity, origin=origins[quantity])
         for quantity in names.ALIASES
         if quantity in origins and quantity != "batch"
     ]
-    return Reading(table.take(keep), tuple(used), tuple(set_aside), caveats + (log_caveats or ()))
+    caveats = _choice_caveats(found, keep) + (log_caveats or ())
+    return Reading(table.take(keep), tuple(used), tuple(set_aside), caveats)
 
 
 def _with_logs(sheet: Sheet, mapping: Mapping[str, str]) -> tuple[Sheet, tuple[str, ...] | None]:
@@ -215,125 +198,25 @@ def _with_logs(sheet: Sheet, mapping: Mapping[str, str]) -> tuple[Sheet, tuple[s
     return fill_from_logs(sheet, _match(sheet, mapping), column)
 
 
-def _set_aside(sheet: Sheet, reason: str, rows: NDArray[np.int64]) -> list[SetAside]:
-    listed = tuple(rows[:ROWS_LISTED].tolist())
-    return [SetAside(source=sheet.name, reason=reason, count=len(rows), rows=listed)] * bool(listed)
-
-
-def _screen_text(
-    sheet: Sheet, matches: Mapping[str, Match], filters: Sequence[Filter]
-) -> tuple[Sheet, list[SetAside]]:
-    """Drop rows that are not wanted before their cells have to be numbers."""
-    reason = "its cells do not line up with the header, or it repeats the header"
-    set_aside = _set_aside(sheet, reason, np.array(sheet.ragged))
-    if sheet.ragged and len(sheet.ragged) > len(sheet.rows) + 1:
-        raise InputError(
-            f"{sheet.name}, row {sheet.ragged[0]}: most rows do not have the header's "
-            f"{len(sheet.columns)} cells. Quote any cell that holds the separator."
-        )
-    faults = {"it is a note or a summary, not a run": _notes(sheet)}
-    for test in filters:
-        if test.column not in TABLE_COLUMNS and not _filtered_quantity(test, matches):
-            header = list(sheet.columns)
-            if column := names.find_column(test.column, header):
-                cells = _typed(sheet.columns[column], uses_decimal_comma(sheet, matches))
-                faults[_unmatched(test, cells)] = ~test.keeps(cells)
-            elif len(sheet.rows):
-                hint = names.describe_header(test.column, header)
-                raise InputError(f"{sheet.name} has no column for the filter {test.text!r}. {hint}")
-    status = _status(sheet, matches)
-    for word in sorted(UNFINISHED.intersection(status)):
-        faults[f"the run did not finish ({word})"] = status == word
-    keep = np.ones(len(sheet.rows), dtype=bool)
-    for reason, faulty in faults.items():
-        set_aside += _set_aside(sheet, reason, sheet.rows[keep & faulty])
-        keep &= ~faulty
-    return sheet.take(keep), set_aside
-
-
-def _notes(sheet: Sheet) -> Mask:
-    """Rows with a single cell filled, or headed "Total" and the like."""
-    filled = sum(np.array([cell != "" for cell in cells]) for cells in sheet.columns.values())
-    first = next(iter(sheet.columns.values()))
-    summary = [len(c) < 15 and names.plain_name(c) in SUMMARY_ROWS for c in first]
-    return np.asarray(np.array(summary, dtype=bool) | (filled < 2))
-
-
-def _filtered_quantity(test: Filter, matches: Mapping[str, Match]) -> bool:
-    """Whether a filter is on a number that the table holds under another name."""
-    return test.column in matches and test.column not in names.LABELS
-
-
-def _unmatched(test: Filter, cells: NDArray[Any]) -> str:
-    if not len(cells) or test.keeps(cells).any():
-        return f"it does not pass {test.text}"
-    values = list(dict.fromkeys(map(_label, cells)))
-    return f"none passes {test.text} (the values include {', '.join(values[:8])})"
-
-
-def _status(sheet: Sheet, matches: Mapping[str, Match]) -> NDArray[np.object_]:
-    if "status" not in matches:
-        return np.full(len(sheet.rows), "", dtype=object)
-    cells = sheet.columns[matches["status"].column]
-    words = {cell: names.plain_name(cell) for cell in set(cells)}
-    return np.array([words[cell] for cell in cells], dtype=object)
-
-
-def _typed(cells: Sequence[str], decimal_comma: bool) -> NDArray[Any]:
-    """Numbers if every cell is one, else text."""
-    try:
-        return parse_numbers(cells, count=True, decimal_comma=decimal_comma)
-    except ValueError:
-        return np.array(cells, dtype=object)
-
-
-def _has_counts(found: Quantities) -> Mask:
-    counts = np.array([found.values["params"], found.values["tokens"]])
-    smallest = 1 if found.sheet.from_study else SMALLEST_COUNT
-    return np.asarray(((counts >= smallest) & (counts < 1e20)).all(axis=0))
-
-
-def _numeric_faults(
-    found: Quantities, table: RunTable, filters: Sequence[Filter], require_loss: bool
-) -> dict[str, Mask]:
-    faults = {"its params or tokens is missing, or is no plain count": ~_has_counts(found)}
-    for test in filters:
-        if test.column in TABLE_COLUMNS or _filtered_quantity(test, found.matches):
-            cells = found.values.get(test.column, getattr(table, test.column, None))
-            faults[_unmatched(test, np.asarray(cells))] = ~test.keeps(np.asarray(cells))
-    for name in ("lr", "batch_tokens"):
-        values = getattr(table, name)
-        faults[f"its {name} is not a positive number"] = (values <= 0) | np.isinf(values)
-    decay = table.weight_decay
-    faults["its weight_decay is negative or infinite"] = (decay < 0) | np.isinf(decay)
-    faults["its loss is not positive"] = table.loss <= 0
-    if require_loss and found.has("loss") and "status" in found.matches:
-        diverged = np.isin(_status(found.sheet, found.matches), list(DIVERGED))
-        faults["it has no loss, and its status does not say diverged"] = _no_loss(found) & ~diverged
-    return faults
-
-
-def _no_loss(found: Quantities) -> Mask:
-    cells = found.sheet.columns[found.matches["loss"].column]
-    return np.array([is_blank(cell) for cell in cells], dtype=bool)
-
-
-def _build_table(found: Quantities) -> tuple[RunTable, tuple[str, ...]]:
+def _build_table(found: Quantities) -> RunTable:
     sheet, matches = found.sheet, found.matches
     unknown = np.full(len(sheet.rows), np.nan)
     numbers = {name: found.values.get(name, unknown) for name in TABLE_COLUMNS}
     six_nd = 6 * numbers["params"] * numbers["tokens"]
     numbers["flops"] = np.where(numbers["flops"] > 0, numbers["flops"], six_nd)
-    diverged = np.isin(_status(sheet, matches), list(DIVERGED))
-    numbers["loss"] = np.where(diverged, np.nan, numbers["loss"])
+    numbers["loss"] = np.where(says_diverged(found), np.nan, numbers["loss"])
     used = {match.column for name, match in matches.items() if name in TABLE_COLUMNS}
     comma = uses_decimal_comma(sheet, matches)
-    extra = {n: _typed(cells, comma) for n, cells in sheet.columns.items() if n not in used}
+    extra = {n: typed_cells(cells, comma) for n, cells in sheet.columns.items() if n not in used}
     extra |= {n: v for n, v in found.values.items() if n not in (*TABLE_COLUMNS, "batch")}
-    table = RunTable(
+    if "optimizer" in matches:
+        named = matches["optimizer"].column
+        if names.plain_name(named) == "optimizer":
+            del extra[named]
+        extra["optimizer"] = np.array(sheet.columns[named], dtype=object)
+    return RunTable(
         **numbers, trunk=_trunks(found), params_convention=found.convention, extra=extra
     )
-    return table, _choice_caveats(found)
 
 
 def _trunks(found: Quantities) -> NDArray[np.int64]:
@@ -349,15 +232,22 @@ def _trunks(found: Quantities) -> NDArray[np.int64]:
     return np.array([numbers.setdefault(key, len(numbers)) for key in keys], dtype=np.int64)
 
 
-def _choice_caveats(found: Quantities) -> tuple[str, ...]:
+def _choice_caveats(found: Quantities, keep: Mask) -> tuple[str, ...]:
     if not found.has("loss"):
         return ()
     caveats, column = [], found.matches["loss"].column
-    if "status" not in found.matches and (empty := int(_no_loss(found).sum())):
+    if "status" not in found.matches and (empty := int(no_loss(found)[keep].sum())):
         caveats.append(
             f"{found.sheet.name}: runs with an empty loss ({empty:,}) count as diverged. If they "
             "never finished, remove them or add a status column."
         )
+    for name in ("lr", "batch_tokens", "weight_decay"):
+        absent = np.isnan(found.values[name][keep]) if found.has(name) else np.array([])
+        if absent.any() and not absent.all():
+            caveats.append(
+                f"{found.sheet.name}: {absent.sum():,} of the runs have no {name}, the first in "
+                f"row {found.sheet.rows[keep][absent][0]}. Fill it in."
+            )
     better = [name for name in found.sheet.columns if _BETTER_LOSS.fullmatch(name)]
     if better and column not in better and found.matches["loss"].rank >= 0:
         caveats.append(
@@ -365,7 +255,7 @@ def _choice_caveats(found: Quantities) -> tuple[str, ...]:
             f'noisy one, pass --column "loss={better[0]}".'
         )
     active = found.values.get("active_params", found.values["params"])
-    if (active < 0.9 * found.values["params"]).any():
+    if (active < 0.9 * found.values["params"])[keep].any():
         caveats.append(
             f"{found.sheet.name}: N counts all experts. To count the active parameters, pass "
             f'--column "params={found.matches["active_params"].column}".'
@@ -378,42 +268,10 @@ def mixture_caveats(table: RunTable) -> tuple[str, ...]:
     caveats = []
     for name, cells in table.extra.items():
         if names.plain_name(name) in SEPARATE_EXPERIMENTS:
-            values = [label for label in dict.fromkeys(map(_label, cells)) if label]
+            values = [label for label in dict.fromkeys(cell_labels(cells)) if label]
             if len(values) > 1:
                 caveats.append(
                     f"The runs mix {len(values)} values of {name}, and one law cannot describe "
                     f'them all. Choose one, as in --where "{name}={values[0]}".'
                 )
     return tuple(caveats)
-
-
-def _join(readings: Sequence[Reading]) -> Reading:
-    filled = [reading for reading in readings if len(reading.table)] or readings[:1]
-    tables = [reading.table for reading in filled]
-    conventions = {r.table.params_convention: r.columns[0].source for r in filled}
-    if len(conventions) > 1:
-        counted = ", and ".join(f"{source} has {name}" for name, source in conventions.items())
-        raise InputError(
-            f"The tables count parameters differently: {counted}. Use a count that all of them "
-            "have, as in --column params=params_non_embedding."
-        )
-    offsets = np.cumsum([0] + [int(table.trunk.max(initial=0)) + 1 for table in tables[:-1]])
-    table = RunTable(
-        **{name: np.concatenate([getattr(t, name) for t in tables]) for name in TABLE_COLUMNS},
-        trunk=np.concatenate([t.trunk + offset for t, offset in zip(tables, offsets, strict=True)]),
-        params_convention=tables[0].params_convention,
-        extra={name: _join_extra(name, tables) for t in tables for name in t.extra},
-    )
-    return Reading(
-        table,
-        tuple(column for reading in readings for column in reading.columns),
-        tuple(rows for reading in readings for rows in reading.set_aside),
-        tuple(caveat for reading in readings for caveat in reading.caveats),
-    )
-
-
-def _join_extra(name: str, tables: Sequence[RunTable]) -> NDArray[Any]:
-    parts = [table.extra.get(name, np.full(len(table), np.nan)) for table in tables]
-    if len({part.dtype.kind for part in parts}) > 1:
-        parts = [np.array([_label(value) for value in part], dtype=object) for part in parts]
-    return np.concatenate(parts)

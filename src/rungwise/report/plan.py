@@ -4,9 +4,11 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
+from rungwise.core import plan_text
 from rungwise.core.counts import format_count
+from rungwise.core.display import Part
+from rungwise.plan import advice_text as tables
 from rungwise.plan.advice import Advice
-from rungwise.report import plan_tables as tables
 from rungwise.report.page import (
     Block,
     Bullets,
@@ -32,11 +34,9 @@ from rungwise.report.style import (
 _OTHERS = [colour for colour in PALETTE if colour != ORANGE]
 
 
-def write_plan_report(advice: Advice, path: str | Path) -> None:
+def write_plan_report(path: str | Path, advice: Advice) -> None:
     plan = advice.plan
-    recipe: list[Block] = [_highlights(advice), _table(tables.recipe_table(plan))]
-    if plan.settings.parametrization.kind != "standard":
-        recipe.append(_table(tables.groups_table(plan)))
+    recipe: list[Block] = [_highlights(advice), *map(_table, plan_text.settings_parts(plan))]
     laws_caption = "Each law's rate at its own batch. The dotted line is the square-root rule."
     sections = [
         Section("Recipe", [*recipe, Figures([schedule_figure(plan.settings)])]),
@@ -54,20 +54,20 @@ def write_plan_report(advice: Advice, path: str | Path) -> None:
         Section("How to confirm it", [_table(tables.grid_table(advice.grid))]),
         Section("Sources", [Bullets([f"{name}: {text}" for name, text in plan.sources.items()])]),
     ]
-    write_page(path, "Training plan", tables.describe_target(plan), sections)
+    write_page(path, "Training plan", plan_text.describe_target(plan), sections)
 
 
-def _table(table: tables.TextTable) -> Table:
-    return Table(table.header, table.rows, caption=table.title)
+def _table(table: Part) -> Table:
+    return Table(table.header, table.rows, caption=table.text)
 
 
 def _highlights(advice: Advice) -> Highlights:
     settings, estimates = advice.plan.settings, advice.plan.recipe
-    batches = tables.interval_text(estimates.batch_tokens, count=True)
-    decays = tables.interval_text(estimates.weight_decay)
+    batches = plan_text.interval_text(estimates.batch_tokens, count=True)
+    decays = plan_text.interval_text(estimates.weight_decay)
     return Highlights(
         [
-            Highlight("Peak rate", f"{settings.lr:.3g}", tables.interval_text(estimates.lr)),
+            Highlight("Peak rate", f"{settings.lr:.3g}", plan_text.interval_text(estimates.lr)),
             Highlight("Batch, tokens", format_count(settings.batch_tokens), batches),
             Highlight("Weight decay", f"{settings.weight_decay:.3g}", decays),
             Highlight("Steps", format_count(settings.steps), settings.schedule.kind),

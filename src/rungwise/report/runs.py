@@ -10,8 +10,9 @@ from rungwise.core.plan import Plan
 from rungwise.core.runs import RunTable
 from rungwise.fit.cells import AXES
 from rungwise.fit.result import Fit, Prediction
-from rungwise.report import findings, landscape, trends
+from rungwise.report import findings, landscape, sweep_tables, trends
 from rungwise.report.curves import curves_figure
+from rungwise.report.laws import backtests, law_blocks
 from rungwise.report.page import Block, Bullets, Figures, Highlight, Highlights, Section, write_page
 from rungwise.report.scene import MOST_SIZES, PARAMS_WORDS, QUANTITIES, Scene, Target, spread
 from rungwise.report.style import HALF, THIRD, panel_size
@@ -33,7 +34,7 @@ def write_fit_report(
     largest = max(answered, key=lambda p: p.params * p.tokens, default=None)
     scene = Scene(fit, table, Target(largest.params, largest.tokens, largest) if largest else None)
     title, heading = f"Scaling laws from {len(table):,} runs", "Laws"
-    answer, laws = findings.laws(fit), list[Block]()
+    answer, laws = law_blocks(fit), list[Block]()
     if largest:
         heading = "Recipe" if fit.optima else "Prediction"
         title = f"{heading} for {findings.describe_scale(fit, largest.params, largest.tokens)}"
@@ -49,7 +50,7 @@ def write_fit_report(
         Section("Extrapolation", _trends(scene, AXES)),
         _loss_and_compute(scene),
         Section("Laws", laws),
-        Section("Held-out tests", findings.backtests(fit)),
+        Section("Held-out tests", backtests(fit)),
         _caveats([*caveats, *fit.caveats, *of_targets]),
     ]
     write_page(path, title, _describe_runs(scene), sections)
@@ -79,12 +80,12 @@ def write_sweep_report(
         Section("Recipe", _sweep_recipe(scene, plan, verified, diverged=diverged)),
         _profiles(scene),
         _maps(scene),
-        Section("Extrapolation", _trends(scene, QUANTITIES) + findings.laws(fit)),
-        Section("Noise scale and critical batch", findings.noise_scales(fit, noise_scales)),
-        Section("Held-out tests", findings.backtests(fit)),
+        Section("Extrapolation", _trends(scene, QUANTITIES) + law_blocks(fit)),
+        Section("Noise scale and critical batch", sweep_tables.noise_scales(fit, noise_scales)),
+        Section("Held-out tests", backtests(fit)),
         Section("Training curves", _figures([curves_figure(drawn)] if drawn else [], caption)),
-        Section("Compute spent", findings.compute_spent(spend, plan)),
-        Section("All settings", findings.settings_tables(plan)),
+        Section("Compute spent", sweep_tables.compute_spent(spend, plan)),
+        Section("All settings", sweep_tables.settings_tables(plan)),
         _caveats([*plan.caveats, *fit.caveats]),
     ]
     size = f"width {target.shape.width:,}" if target.shape else f"{format_count(params)} parameters"
@@ -107,7 +108,7 @@ def _sweep_recipe(
 ) -> list[Block]:
     cards = findings.recipe_cards(plan.recipe, scene)
     if verified is not None:
-        cards.append(findings.verdict(plan.recipe.loss, verified))
+        cards.append(sweep_tables.verdict(plan.recipe.loss, verified))
     elif diverged:
         cards.append(Highlight("Measured loss", "Diverged", "do not use this recipe", "bad"))
     params, batch = _params_of(plan, scene.fit), plan.settings.batch_tokens

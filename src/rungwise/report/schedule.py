@@ -8,11 +8,11 @@ from matplotlib.figure import Figure
 from rungwise.core.counts import format_count
 from rungwise.core.errors import InputError
 from rungwise.core.files import drafting
+from rungwise.core.plan_text import describe_schedule
 from rungwise.core.recipe import Recipe
 from rungwise.core.schedules import between, sample_steps
 from rungwise.plan.branches import BranchPrice
 from rungwise.report.page import Figures, Section, write_page
-from rungwise.report.plan_tables import describe_schedule
 from rungwise.report.style import BLUE, FAINT, ORANGE, WIDE, figure_style, new_figure, plain_number
 
 _POINTS = 100

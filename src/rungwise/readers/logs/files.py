@@ -10,13 +10,14 @@ from pathlib import Path
 
 import numpy as np
 
-from rungwise.core.errors import InputError
+from rungwise.core.errors import InputError, require_file_within
 from rungwise.readers.logs.events import is_event_file, read_events
-from rungwise.readers.logs.series import Records, RunLog
+from rungwise.readers.logs.series import LAST_STEP, Records, RunLog
 from rungwise.readers.logs.states import read_outcome, read_trainer_state
 from rungwise.readers.logs.stitch import stitch
 from rungwise.readers.logs.tabular import read_table
 from rungwise.readers.logs.text import read_text
+from rungwise.readers.sheets import TAIL_CHARS, ends_torn
 
 MAX_LOG_BYTES = 4_000_000_000
 _EVENT_FILES = "*tfevents*"
@@ -38,6 +39,7 @@ def read_logs(*paths: str | Path, loss: str | None = None, separate: bool = Fals
         found = [records for records in _read_file(file, name, loss) if _has_loss(records)]
         lossless += [file] * (not found)
         for records in found:
+            _require_steps(file, records)
             by_folder = records.about.format == "TensorBoard" and file.match(_EVENT_FILES)
             sources.append((str(file.parent) if by_folder else records.about.sources[0], records))
     # TensorBoard writers leave files without scalars behind.
@@ -73,8 +75,7 @@ def _names(files: Sequence[Path]) -> list[str]:
 
 def _read_file(path: Path, name: str, loss: str | None) -> Iterator[Records]:
     try:
-        if path.stat().st_size > MAX_LOG_BYTES:
-            raise InputError(f"{path} is over 4 GB. Keep only the lines that hold the loss.")
+        require_file_within(path, MAX_LOG_BYTES, "Keep only the lines that hold the loss.")
         data = path.read_bytes()
     except OSError as error:
         raise InputError(f"Cannot read {path}: {error.strerror}.") from None
@@ -93,7 +94,16 @@ def _read_file(path: Path, name: str, loss: str | None) -> Iterator[Records]:
     elif records := read_text(data, name, str(path)):
         yield records
     else:
-        yield from read_table(path, name, loss)
+        yield from read_table(
+            path, name, loss, torn=ends_torn(data[-TAIL_CHARS:].decode("latin-1"))
+        )
+
+
+def _require_steps(path: Path, records: Records) -> None:
+    # Some trainers number the evaluation before training -1.
+    steps = records.step[np.argmax(records.step >= 0) :]
+    if len(odd := steps[(steps < 0) | (steps > LAST_STEP)]):
+        raise InputError(f"{path} has a step of {odd[0]:g}. Mend or remove that line.")
 
 
 def _has_loss(records: Records) -> bool:

@@ -14,6 +14,7 @@ from rungwise.readers.columns import plain_name
 Metric = Literal["loss", "val_loss", "lr", "grad_norm", "tokens"]
 Indices = NDArray[np.int64]
 OPTIMIZER_STEPS = "steps"
+LAST_STEP = 1e17  # also where a log counts tokens
 
 # Per metric, patterns for a `plain_name`, the surest first.
 _LOSS = r"(loss|cross_?entropy(_?loss)?|nll)"

@@ -23,7 +23,7 @@ def read_trainer_state(state: dict[str, Any], name: str, source: str, loss: str 
         planned = float(state.get("max_steps") or 0)
         done = float(state.get("global_step") or 0)
         tokens = float(state.get("num_input_tokens_seen") or 0)  # 0 means not tracked
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise InputError(
             f"{source}: log_history must be a list of objects that hold numbers ({error}). "
             "Give the trainer_state.json that the Trainer wrote."
@@ -59,7 +59,7 @@ def read_outcome(fields: dict[str, Any], name: str, source: str) -> Records:
     tokens, losses = np.array(outcome.curve or [(0, np.nan)], dtype=np.float64).T
     rows = np.arange(len(tokens))
     metrics: dict[Metric, tuple[Indices, Floats]] = {"loss": (rows, losses)}
-    finished = outcome.status == "finished"
+    finished = outcome.status != "diverged"
     if finished and outcome.loss is not None:
         metrics |= {"val_loss": (rows[-1:], np.array([outcome.loss])), "tokens": (rows, tokens)}
     per_step = tokens[-1] / max(outcome.steps, 1)
@@ -70,7 +70,7 @@ def read_outcome(fields: dict[str, Any], name: str, source: str) -> Records:
         step_unit="tokens",
         units_per_step=max(per_step, 1),
         batch_tokens=per_step if finished else None,
-        ended=outcome.status,
+        ended="finished" if finished else "diverged",
         caveats=outcome.caveats,
     )
     return Records(about, tokens, metrics)

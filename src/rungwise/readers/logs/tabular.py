@@ -14,7 +14,14 @@ import pyarrow.json
 from rungwise.core.errors import InputError
 from rungwise.core.runs import Floats
 from rungwise.readers.columns import describe_header, plain_name
-from rungwise.readers.logs.series import OPTIMIZER_STEPS, Indices, Records, RunLog, choose_metrics
+from rungwise.readers.logs.series import (
+    LAST_STEP,
+    OPTIMIZER_STEPS,
+    Indices,
+    Records,
+    RunLog,
+    choose_metrics,
+)
 from rungwise.readers.numbers import is_blank, parse_numbers
 from rungwise.readers.sheets import Sheet, load_sheet
 
@@ -61,9 +68,9 @@ class _Table:
             ) from None
 
 
-def read_table(path: Path, name: str, loss: str | None) -> Iterator[Records]:
+def read_table(path: Path, name: str, loss: str | None, *, torn: bool) -> Iterator[Records]:
     """One `Records` per run that the table names."""
-    table = _clean_table(path, loss) or _any_table(path)
+    table = (None if torn else _clean_table(path, loss)) or _any_table(path)
     header = list(table.cells)
     axis = _axis(header)
     if axis is None:
@@ -80,7 +87,10 @@ def read_table(path: Path, name: str, loss: str | None) -> Iterator[Records]:
     if len(runs) > 1:  # the only hint at how long a run was meant to be
         about = replace(about, longest_peer=float(np.nanmax(step, initial=0)))
     if ragged := table.sheet and table.sheet.ragged:
-        note = f"{path}: {len(ragged):,} rows from row {ragged[0]} on do not fit the header."
+        note = (
+            f"{path}: {len(ragged):,} rows from row {ragged[0]} on are cut short or do not fit "
+            "the header."
+        )
         about = replace(about, caveats=(*about.caveats, note))
     for run, columns in (runs or {name: {key: key for key in header}}).items():
         if "wall_time" in map(plain_name, header):  # TensorBoard's download: one tag, unnamed
@@ -149,7 +159,7 @@ def _chart_columns(header: list[str]) -> dict[str, dict[str, str]]:
 
 def _with_unit(about: RunLog, axis: str, step: Floats) -> RunLog:
     unit = _AXES[plain_name(axis)]
-    stride = int(np.gcd.reduce(step[np.isfinite(step)].astype(np.int64)))
+    stride = int(np.gcd.reduce(step[np.abs(step) <= LAST_STEP].astype(np.int64)))
     if unit == "tokens":
         return replace(about, step_unit=unit, units_per_step=max(stride, 1))
     if axis != "_step" and (about.format == "table" or plain_name(axis) != "step"):

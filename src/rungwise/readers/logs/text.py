@@ -109,6 +109,7 @@ def read_text(data: bytes, name: str, source: str) -> Records | None:
     """None if no trainer that we know printed this."""
     if not (encoding := json.detect_encoding(data)).endswith("8"):
         data = data.decode(encoding, "replace").encode()
+    data = data.replace("\xa0".encode(), b" ")  # as copied from a web page
     head, tail = data[:SAMPLE_BYTES], data[-SAMPLE_BYTES:]
     ends = _lines(head + b"\n" + tail)
     for dialect in DIALECTS:

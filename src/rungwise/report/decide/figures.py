@@ -11,7 +11,7 @@ from matplotlib.ticker import FuncFormatter, PercentFormatter
 
 from rungwise.core.counts import format_count
 from rungwise.core.estimates import Estimate
-from rungwise.decide.compare import Comparison
+from rungwise.decide.comparison import Comparison
 from rungwise.decide.curve import CurveFit, PredictedCurve
 from rungwise.decide.decay import SHAPES, DecayAdvice
 from rungwise.decide.downstream import TaskForecast

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 from matplotlib.figure import Figure
 
+from rungwise.core.display import Part
 from rungwise.decide import summary
-from rungwise.decide.compare import Comparison
+from rungwise.decide.comparison import Comparison
 from rungwise.decide.curve import CurveFit, PredictedCurve
 from rungwise.decide.decay import DecayAdvice, DecayNow
 from rungwise.decide.downstream import Forecast
@@ -57,9 +58,7 @@ def downstream_section(forecast: Forecast) -> Section:
     return _section("Downstream", summary.downstream_summary(forecast), drawn, forecast.caveats)
 
 
-def _section(
-    title: str, parts: Sequence[summary.Part], drawn: Figures, caveats: Sequence[str]
-) -> Section:
+def _section(title: str, parts: Sequence[Part], drawn: Figures, caveats: Sequence[str]) -> Section:
     blocks: list[Block] = []
     for number, part in enumerate(parts):
         blocks += [part.text, Table(part.header, part.rows)] if part.rows else [part.text]
