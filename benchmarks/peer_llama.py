@@ -2,7 +2,7 @@
 
 That is bf16 autocast, eager attention, torch.compile of the whole model with its loss, and fused
 AdamW. It is given the trial's initialization scale, muP groups and schedule, so that both trainers
-solve the same problem.
+solve the same problem. On a GPU it takes fused attention instead, and reads no loss until the end.
 """
 
 import time
@@ -18,7 +18,7 @@ from rungwise.proxy.loop import VALIDATION_SEQUENCES
 class PeerLlama:
     """One compiled model per shape, drawn afresh for each trial."""
 
-    def __init__(self, shape, seq_len):
+    def __init__(self, shape, seq_len, device="cpu"):
         config = transformers.LlamaConfig(
             vocab_size=shape.vocab,
             hidden_size=shape.width,
@@ -28,9 +28,10 @@ class PeerLlama:
             num_key_value_heads=shape.kv_heads,
             max_position_embeddings=seq_len,
             use_cache=False,
-            attn_implementation="eager",
+            attn_implementation="eager" if device == "cpu" else "sdpa",
         )
-        self.model = transformers.LlamaForCausalLM(config)
+        self.device = device
+        self.model = transformers.LlamaForCausalLM(config).to(device)
         self.compiled = torch.compile(self.model, dynamic=False)
 
     def start(self, trial):
@@ -63,8 +64,10 @@ class PeerLlama:
         self.clip_norm = recipe.clip_norm
 
     def loss(self, sequences):
+        if self.device != "cpu":
+            sequences = sequences.pin_memory().to(self.device, non_blocking=True)
         inputs, targets = sequences[:, :-1].contiguous(), sequences[:, 1:].contiguous()
-        with torch.autocast("cpu", torch.bfloat16):
+        with torch.autocast(self.device, torch.bfloat16):
             return self.compiled(input_ids=inputs, labels=targets, shift_labels=targets).loss
 
     def update(self, sequences, lr_factor):
@@ -75,7 +78,7 @@ class PeerLlama:
             group["lr"] = group["peak_lr"] * lr_factor
         self.optimizer.step()
         self.optimizer.zero_grad()
-        return loss.item()
+        return loss.detach()
 
     def train(self, trial, corpus):
         """Training losses, validation loss, and seconds in optimizer steps after compilation."""
@@ -89,8 +92,10 @@ class PeerLlama:
         self.start(trial)
         self.loss(batch(0)).backward()
         self.model.zero_grad()
+        torch.get_device_module(self.device).synchronize()
         started = time.perf_counter()
         losses = [self.update(batch(s), recipe.lr_factor_at(s)) for s in range(recipe.steps)]
+        losses = torch.stack(losses).tolist()
         seconds = time.perf_counter() - started
         held_out = corpus.validation_sequences(VALIDATION_SEQUENCES, seq_len=seq_len)
         # Whole batches with autograd on, so that the peer is not compiled a second time.

@@ -1,6 +1,6 @@
 """Tokens per second on one core: `rungwise train` against transformers' Llama.
 
-python benchmarks/step_speed.py TEXT [--widths 64 128 256] [--seeds 3]
+python benchmarks/step_speed.py TEXT [--widths 64 128 256] [--seeds 3] [--device cuda]
 
 Each run is a process of its own, and the two trainers take turns. Speeds are medians over seeds.
 """
@@ -8,6 +8,7 @@ Each run is a process of its own, and the two trainers take turns. Speeds are me
 import argparse
 import json
 import multiprocessing
+import os
 import statistics
 import subprocess
 import sys
@@ -40,22 +41,24 @@ def run_ours(data, folder, width, seed, steps):
         return trial, (stored.get_tensor("losses"), result["loss"], result["tokens_per_second"])
 
 
-def run_peer(trial, corpus_directory):
+def run_peer(trial, corpus_directory, device):
     torch.set_num_threads(1)
-    peer = PeerLlama(trial.shape, trial.seq_len)
+    peer = PeerLlama(trial.shape, trial.seq_len, device)
     losses, loss, seconds = peer.train(trial, Corpus.open(corpus_directory))
     return np.array(losses), loss, trial.recipe.tokens / seconds
 
 
-def matmul_flops_per_second():
+def matmul_flops_per_second(device):
     torch.set_num_threads(1)
-    left, right = torch.randn(2048, 1024).bfloat16(), torch.randn(1024, 1024).bfloat16()
+    size = 1024 if device == "cpu" else 8192
+    left, right = (torch.randn(rows, size, device=device).bfloat16() for rows in (2 * size, size))
     fastest = float("inf")
     for _ in range(30):
         started = time.perf_counter()
         left @ right
+        torch.get_device_module(device).synchronize()
         fastest = min(fastest, time.perf_counter() - started)
-    return 2 * 2048 * 1024 * 1024 / fastest
+    return 4 * size**3 / fastest
 
 
 def summary(runs):
@@ -74,8 +77,11 @@ def main():
     parser.add_argument("--widths", type=int, nargs="+", default=[64, 128, 256])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
-    limit = matmul_flops_per_second()
+    if args.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `rungwise train` takes any GPU that it sees
+    limit = matmul_flops_per_second(args.device)
     print(f"bf16 matmul: {limit / 1e9:.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as folder:
         corpus = prepare_corpus(DataSpec(paths=(args.data,), vocab=2048), Path(folder, "tokens"))
@@ -85,7 +91,7 @@ def main():
                 trial, run = run_ours(args.data, Path(folder), width, seed, args.steps)
                 ours.append(run)
                 with multiprocessing.get_context("spawn").Pool(1) as pool:
-                    peers.append(pool.apply(run_peer, (trial, corpus.directory)))
+                    peers.append(pool.apply(run_peer, (trial, corpus.directory, args.device)))
             speed, loss, curves = summary(ours)
             peer_speed, peer_loss, peer_curves = summary(peers)
             share = speed * trial.shape.flops_per_token(trial.seq_len) / limit

@@ -6,11 +6,13 @@ import sys
 import pytest
 import torch
 
-from rungwise.core.errors import InputError
+from rungwise.core.errors import InputError, RunError
 from rungwise.core.estimates import Estimates
 from rungwise.core.plan import Plan
 from rungwise.core.schedules import Schedule
 from rungwise.core.shape import Scale
+from rungwise.core.trial import Outcome, TrunkFiles
+from rungwise.proxy.api import train_trunk
 from rungwise.proxy.loop import LoopOptions, train_trial
 
 CPU = torch.device("cpu")
@@ -127,3 +129,48 @@ def test_without_a_compiler_it_trains_and_says_so(text_file, tmp_path):
     assert done.returncode == 0, done.stderr
     assert "uncompiled" in done.stderr
     assert "finished" in done.stdout
+
+
+def sweep_trunk(trials, folder, corpus, seen):
+    files = TrunkFiles(folder)
+    settings = {"slot": 0, "threads": 1, "compile": False, "keep_weights": False}
+    train_trunk(trials, files, corpus.directory, on_progress=seen.append, **settings)
+    return Outcome.load(files.result(trials[-1]))
+
+
+def test_a_trunk_is_kept_for_longer_horizons_only(make_trial, corpus, tmp_path, caplog):
+    def from_trunk(steps):
+        trial, seen = make_trial(steps=steps, shape={"depth": 1}), []
+        outcome = sweep_trunk([trial], tmp_path, corpus, seen)
+        assert same_run(
+            outcome, train_trial(trial, corpus, EAGER, checkpoint=tmp_path / f"{steps}")
+        )
+        return seen[0] // 64
+
+    trunk = tmp_path / "trunk.safetensors"
+    assert from_trunk(26) == 16
+    stored = trunk.read_bytes()
+    assert (from_trunk(20), trunk.read_bytes()) == (16, stored)
+    assert from_trunk(28) == 20
+    stored = trunk.read_bytes()
+    trunk.write_bytes(
+        stored[:-5000] + bytes(4096) + stored[-904:]
+    )  # a block that was never written
+    assert from_trunk(30) == 16
+    assert "damaged" in caplog.text
+    assert sorted(path.name for path in tmp_path.glob("trunk*")) == ["trunk.damaged", trunk.name]
+
+
+def test_a_full_disk_or_memory_is_an_error_and_no_loss(make_trial, corpus, tmp_path, monkeypatch):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (200_000, limits[1]))
+    try:
+        with pytest.raises(RunError, match="no room"):
+            sweep_trunk([make_trial(steps=14)], tmp_path, corpus, [])
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    monkeypatch.setattr("rungwise.proxy.learner.Learner.accumulate", lambda *_: torch.empty(2**58))
+    with pytest.raises(RunError, match="out of memory"):
+        sweep_trunk([make_trial(steps=14)], tmp_path, corpus, [])
+    assert not list(tmp_path.iterdir())

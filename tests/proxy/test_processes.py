@@ -1,6 +1,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -112,3 +113,39 @@ def test_ranks_die_with_a_killed_parent(text_file, tmp_path):
             os.kill(parent.pid, signal.SIGKILL)
     assert len(family) >= 3  # torchrun and its ranks
     wait_until(lambda: not any(map(is_running, family)))
+
+
+def test_the_command_joins_a_users_torchrun(text_file, tmp_path):
+    """This process plays torchrun, whose own store would listen beyond loopback."""
+    listener = socket.create_server(("127.0.0.1", 0))
+    port = listener.getsockname()[1]
+    store = torch.distributed.TCPStore(
+        "127.0.0.1",
+        port,
+        is_master=True,
+        wait_for_workers=False,
+        master_listen_fd=listener.detach(),
+    )
+    shared = os.environ | {
+        "TORCHELASTIC_RUN_ID": "test",
+        "TORCHELASTIC_USE_AGENT_STORE": "True",
+        "MASTER_ADDR": store.host,
+        "MASTER_PORT": str(port),
+        "WORLD_SIZE": "2",
+        "LOCAL_RANK": "0",
+        "GLOO_SOCKET_IFNAME": socket.if_indextoname(1),
+    }
+    words = "--width 32 --depth 1 --experts 3 --vocab 320 --seq-len 16 --steps 20 --precision bf16"
+    command = [sys.executable, "-m", "rungwise", "train", *words.split(), "--data", text_file]
+    command += ["--out", tmp_path, "--sharding", "fsdp", "--threads", "1", "--no-compile", "--json"]
+    ranks = [
+        subprocess.Popen(command, env=shared | {"RANK": rank}, stdout=subprocess.PIPE)
+        for rank in "01"
+    ]
+    try:
+        first, second = (rank.communicate(timeout=300)[0] for rank in ranks)
+    finally:
+        for rank in ranks:
+            rank.kill()
+    assert ([rank.returncode for rank in ranks], second) == ([0, 0], b"")
+    assert json.loads(first)["loss"] == Outcome.load(tmp_path / "result.json").loss < 5.5

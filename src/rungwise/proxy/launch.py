@@ -43,7 +43,7 @@ def launch(
         (folder / "events").touch()
         command = [sys.executable, "-m", __name__, name, function, str(processes)]
         errors: list[Exception] = []
-        heard = {
+        heard: dict[str, Callable[[Any], None]] = {
             **listeners,
             "InputError": lambda message: errors.append(InputError(message)),
             "RunError": lambda message: errors.append(RunError(message)),

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from rungwise.nn.guard import Watch
 from rungwise.proxy import metrics
 from rungwise.proxy.checkpoint import Checkpoint, DamagedCheckpointError
 from rungwise.proxy.hardware import explaining_shortages
+from rungwise.proxy.onednn import onednn_products, prefers_onednn
 from rungwise.proxy.readiness import LoopOptions, compile_failures, ready_learner
 
 __all__ = ["VALIDATION_SEQUENCES", "LoopOptions", "train_trial"]
@@ -52,12 +54,14 @@ def train_trial(
         stored, trunk = _stored(trunk_checkpoint, trial, options, is_trunk=True), trunk_checkpoint
         if stored and stored.furthest_step > trial.fork_step:  # a longer sibling's, to be kept
             stored = trunk = None
-    run = _Run(trial, corpus, options, stored, metrics_log)
-    del stored
-    if trunk:
-        run.advance(trial.fork_step, trunk, save_last=True)
-    run.advance(trial.recipe.steps, checkpoint, save_last=not trunk_checkpoint)
-    return run.outcome()
+    is_cpu_fp32 = (options.device.type, trial.precision) == ("cpu", "fp32")
+    with onednn_products() if is_cpu_fp32 and prefers_onednn() else nullcontext():
+        run = _Run(trial, corpus, options, stored, metrics_log)
+        del stored
+        if trunk:
+            run.advance(trial.fork_step, trunk, save_last=True)
+        run.advance(trial.recipe.steps, checkpoint, save_last=not trunk_checkpoint)
+        return run.outcome()
 
 
 def _stored(
@@ -107,7 +111,8 @@ class _Run:
             metrics_log,
         )
         # Another micro-batch would round differently.
-        micro_batch_tokens = options.micro_batch_tokens or (stored and stored.micro_batch_tokens)
+        earlier = stored.micro_batch_tokens if stored else None
+        micro_batch_tokens = options.micro_batch_tokens or earlier
         self.learner = ready_learner(trial, corpus.pad_id, options, micro_batch_tokens)
         self.sentry = Sentry(active=trial.guard, most_rate_cuts=options.most_rate_cuts)
         self.watch = Watch(self.learner.state, self.learner.restore, self.sentry)

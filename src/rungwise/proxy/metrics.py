@@ -22,7 +22,8 @@ def cut_back(path: Path, batches: int) -> None:
         return False
 
     lines = path.read_bytes().splitlines(keepends=True) if path.exists() else []
-    write_whole(path, b"".join(takewhile(is_kept, lines)))
+    kept = list(takewhile(is_kept, lines))
+    write_whole(path, b"".join(kept))
 
 
 def append(path: Path, rows: Iterable[dict[str, Any]]) -> None:

@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, distributed, nn
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor, distribute_tensor
 
@@ -39,7 +40,7 @@ class ShardedLearner(Learner):
         self.optimizer = FlatOptimizer(groups, self.trial.recipe, self.dtype)
 
     def _shard(self) -> None:
-        mesh = distributed.init_device_mesh(self.device.type, (self.team.size,))
+        mesh = init_device_mesh(self.device.type, (self.team.size,))
         policy = MixedPrecisionPolicy()  # a user's model has autocast
         if isinstance(self._whole, DecoderLearner):
             self._whole.call_blocks_as_modules()
