@@ -80,12 +80,17 @@ def write_log(path, form, rows):
         file.write(after)
 
 
-def long_logs(steps):
+def long_rows(steps):
+    """Step, loss, rate and gradient norm, with one spike in the middle."""
     draw, step = np.random.default_rng(0), np.arange(1, steps + 1)
     loss = 2 + 9 * (1 + step / 500) ** -0.4 + draw.normal(0, 0.03, steps)
     loss[steps // 2 :][:50] += 3
     columns = step, loss, 3e-4 * (1 - 0.9 * step / steps), draw.uniform(0.2, 0.4, steps)
-    rows = list(zip(*(column.tolist() for column in columns), strict=True))
+    return list(zip(*(column.tolist() for column in columns), strict=True))
+
+
+def long_logs(steps):
+    rows = long_rows(steps)
     for form in (*LINES, "TensorBoard"):
         with tempfile.TemporaryDirectory() as folder:
             path = Path(folder, "events.out.tfevents.1" if form == "TensorBoard" else "run.log")

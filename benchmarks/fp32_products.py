@@ -45,8 +45,8 @@ def main():
                 statistics.median(run.tokens_per_second for run in own) for own in runs.values()
             )
             print(
-                f"width {width}: oneDNN {new:,.0f} against MKL {old:,.0f} tokens/s, {new / old:.2f}x; "
-                f"loss {runs[True][0].loss:.5f} against {runs[False][0].loss:.5f}",
+                f"width {width}: oneDNN {new:,.0f} against MKL {old:,.0f} tokens/s, "
+                f"{new / old:.2f}x; loss {runs[True][0].loss:.5f} against {runs[False][0].loss:.5f}",
                 flush=True,
             )
 

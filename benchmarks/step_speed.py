@@ -99,8 +99,8 @@ def main():
                 f"width {width}: {speed:,.0f} against {peer_speed:,.0f} tokens/s, "
                 f"{speed / peer_speed:.2f}x, {share:.0%} of the matmul limit; "
                 f"loss {loss} against {peer_loss}; the mean curves differ by at most "
-                f"{np.abs(curves.mean(0) - peer_curves.mean(0)).max():.3f}, the peer's own seeds by "
-                f"{np.ptp(peer_curves, axis=0).max():.3f}",
+                f"{np.abs(curves.mean(0) - peer_curves.mean(0)).max():.3f}, the peer's own seeds "
+                f"by {np.ptp(peer_curves, axis=0).max():.3f}",
                 flush=True,
             )
 

@@ -80,7 +80,7 @@ def test_experts_match_a_loop_over_tokens(make_learner, experts, top_k, shared, 
     for sequence in rms_norm(x, block.mlp_gain):
         probabilities = (sequence @ routed.router.T).softmax(-1)
         gates, chosen = probabilities.topk(top_k)
-        gates = gates / gates.sum(-1, keepdim=True) if top_k > 1 else gates
+        gates = gates / gates.mean(-1, keepdim=True) if top_k > 1 else gates
         load = chosen.flatten().bincount(minlength=experts) / chosen.numel()
         balancing_loss += 3 * experts * load @ probabilities.mean(0)
         for token, own_gates, own in zip(sequence, gates, chosen, strict=True):
@@ -93,7 +93,7 @@ def test_experts_match_a_loop_over_tokens(make_learner, experts, top_k, shared, 
 
 
 @pytest.mark.parametrize("top_k", [1, 2])
-def test_experts_match_qwen3_moe(make_learner, top_k):
+def test_experts_match_qwen3_moe_times_top_k(make_learner, top_k):
     ours = make_learner({"experts": 4, "top_k": top_k}).model.blocks[0].experts
     config = transformers.Qwen3MoeConfig(
         hidden_size=32,
@@ -109,7 +109,7 @@ def test_experts_match_qwen3_moe(make_learner, top_k):
         theirs.data = own.detach().view_as(theirs)
     x = torch.randn(3, 16, 32, requires_grad=True)
     found = ours(x, torch.zeros(3, 16))
-    assert_same_function(found, twin(x), [x, *ours.parameters()], [x, *weights])
+    assert_same_function(found, top_k * twin(x), [x, *ours.parameters()], [x, *weights])
 
 
 @pytest.mark.parametrize(("positions", "kv_heads"), [(1, 4), (5, 4), (6, 2), (20, 1), (48, 2)])

@@ -33,7 +33,7 @@ def causal_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float
         return functional.scaled_dot_product_attention(
             q, k, v, is_causal=True, scale=scale, enable_gqa=k.shape[1] != q.shape[1]
         )
-    mixed: Tensor = _PlainAttention.apply(q, k, v, mask, scale)
+    mixed: Tensor = _PlainAttention.apply(q, k, v, mask, scale)  # type: ignore[no-untyped-call]
     return mixed
 
 

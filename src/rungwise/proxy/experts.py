@@ -1,4 +1,4 @@
-"""Routed experts, as in Mixtral. No token is dropped, so none affects another's output."""
+"""Routed experts. No token is dropped, so none affects another's output."""
 
 from typing import Any
 
@@ -33,11 +33,12 @@ class Experts(nn.Module):
         chosen = logits.detach().topk(self.top_k, sorted=False).indices
         visits = chosen[..., None] == torch.arange(self.count, device=x.device)
         pull = _balancing_gradient(visits.sum(2), balance_weights)
-        probabilities = _AddGradient.apply(logits.softmax(-1), pull)
+        probabilities = _AddGradient.apply(logits.softmax(-1), pull)  # type: ignore[no-untyped-call]
         gates = (probabilities[:, :, None] * visits).sum(-1)
         if self.top_k > 1:  # a single gate would become 1, and its router would never learn
-            gates = gates / gates.sum(-1, keepdim=True)
-        mixed: Tensor = _RoutedMlp.apply(
+            # With a mean of 1, the layer starts as large as a dense one of equal active size.
+            gates = gates * (self.top_k / gates.sum(-1, keepdim=True))
+        mixed: Tensor = _RoutedMlp.apply(  # type: ignore[no-untyped-call]
             x.flatten(0, 1).to(self.gate_up.dtype),
             gates.flatten(0, 1),
             chosen.flatten(0, 1),

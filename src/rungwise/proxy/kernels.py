@@ -68,6 +68,6 @@ def rough_exponentials() -> Iterator[None]:
 
     with (
         patch.multiple(CppVecOverrides, exp=staticmethod(exp), sigmoid=staticmethod(sigmoid)),
-        torch.compiler.config.patch(cache_key_tag="rough exponentials"),
+        torch.compiler.config.patch(cache_key_tag="rough exponentials"),  # type: ignore[attr-defined]
     ):
         yield

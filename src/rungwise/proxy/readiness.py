@@ -1,5 +1,6 @@
 """From a trial and the options to a learner that is compiled, sharded and sized."""
 
+import gc
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -54,6 +55,8 @@ def ready_learner(
     trial: Trial, pad_id: int | None, options: LoopOptions, micro_batch_tokens: int | None
 ) -> Learner:
     device, team = options.device, options.team
+    if device.type == "cuda":
+        gc.collect()  # an earlier trial's graphs hold memory, and must not be freed in a capture
     learner = _compiled(trial, pad_id, options, micro_batch_tokens)
     if options.is_sharded:  # one rank's lack of memory in a measurement would hang the others
         return learner

@@ -18,7 +18,7 @@ from rungwise.core.errors import InputError, RunError
 from rungwise.core.files import read_json
 from rungwise.core.trial import Trial
 from rungwise.sweep.execution import PLACEHOLDER, TrainerSpec
-from rungwise.sweep.family import process_group
+from rungwise.sweep.family import Family, family
 from rungwise.sweep.jobs import Job, visible_gpus
 from rungwise.sweep.own_trainer import Assignment, reported, unstated
 
@@ -53,8 +53,8 @@ class _Launch:
 
     def train(self, environment: dict[str, str]) -> None:
         trial, trainer, started = self.trial, self.trainer, time.monotonic()
-        with process_group(self.job.files.directory / ".trainer.lock") as group:
-            self._run(self._prepared_words(), group, environment)
+        with family(self.job.files.directory / ".trainer.lock") as members:
+            self._run(self._prepared_words(), members, environment)
         seconds = time.monotonic() - started
         loss, curve = self._read_result() if "result" in trainer.placeholders else self._read_log()
         caveats = unstated(trainer)
@@ -93,7 +93,7 @@ class _Launch:
         )
         return [*words, *self.job.executor.arguments]
 
-    def _run(self, words: list[str], group: int, environment: dict[str, str]) -> None:
+    def _run(self, words: list[str], members: Family, environment: dict[str, str]) -> None:
         with self.output.open("wb") as output:
             try:
                 process = subprocess.Popen(
@@ -103,7 +103,7 @@ class _Launch:
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=subprocess.STDOUT,
-                    process_group=group,
+                    process_group=members.group,
                 )
             except (FileNotFoundError, PermissionError) as error:
                 raise InputError(
@@ -113,7 +113,8 @@ class _Launch:
         minutes, size, heard_at = self.job.executor.silent_minutes, 0, time.monotonic()
         while process.returncode is None:
             with suppress(subprocess.TimeoutExpired):
-                process.wait(timeout=0.1)  # short, since a wait with a timeout polls ever slower
+                process.wait(timeout=0.5)
+            members.note_descendants(process.pid)
             if size != (size := self.output.stat().st_size):
                 heard_at = time.monotonic()
             elif process.returncode is None and time.monotonic() - heard_at > 60 * minutes:

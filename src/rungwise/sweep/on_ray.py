@@ -32,8 +32,8 @@ class RayExecutor:
                 f"No Ray cluster answers at executor.address = {spec.address!r} ({error}). Start "
                 "it, or correct the address."
             ) from None
-        # A GPU task's process would otherwise end after one call, and its compiled model with it.
-        self._remote = ray.remote(max_retries=0, max_calls=0)(_call)
+        # A process cannot leave its GPU, so it serves one task. On CPUs it keeps what it compiled.
+        self._remote = ray.remote(max_retries=0, max_calls=1 if spec.gpus else 0)(_call)
 
     def hardware(self) -> Hardware:
         if self._hardware is None:

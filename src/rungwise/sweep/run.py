@@ -2,10 +2,13 @@
 
 import hashlib
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
+
+from pydantic import ValidationError
 
 from rungwise.core.counts import format_count
 from rungwise.core.errors import InputError, require_train_extra
@@ -14,7 +17,6 @@ from rungwise.core.shape import OwnShape
 from rungwise.core.trial import Outcome, Trial, TrunkFiles
 from rungwise.corpus.prepare import prepare_corpus
 from rungwise.corpus.tokens import Corpus
-from rungwise.sweep.answer import SweepResult, write_plan, write_result
 from rungwise.sweep.execution import TrainerSpec
 from rungwise.sweep.extension import continued
 from rungwise.sweep.jobs import Heartbeat, Job
@@ -29,8 +31,10 @@ from rungwise.sweep.search import Search
 from rungwise.sweep.store import Store
 from rungwise.sweep.study import Study, read_study, write_example_study
 from rungwise.sweep.trunks import Finished, Lattice, Round, Trunk
-from rungwise.sweep.variants import compare_sweeps, variant_studies
 from rungwise.sweep.workers import Workers
+
+if TYPE_CHECKING:
+    from rungwise.sweep.answer import SweepResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,7 +47,7 @@ class Listener:
 
 
 _SILENT = Listener()
-Stored = TypeVar("Stored")
+Stored = TypeVar("Stored", Outcome, Round)
 
 
 def price_sweep(study: Study | str | Path, out: str | Path) -> Ladder:
@@ -61,7 +65,7 @@ def run_sweep(
     workers: int | None = None,
     compile: bool = True,
     listener: Listener = _SILENT,
-) -> SweepResult:
+) -> "SweepResult":
     """Train the ladder and recommend the target's recipe. The same call resumes.
 
     Workers are spawned, so a script calls this under `if __name__ == "__main__":`.
@@ -85,10 +89,12 @@ def run_sweep(
 
 def conduct(
     study: Study, store: Store, pool: Workers, *, verify: bool, listener: Listener = _SILENT
-) -> SweepResult:
+) -> "SweepResult":
     """The whole sweep, in a folder that the caller has locked."""
     study = without_silent_mup(study)
     if study.variants:
+        from rungwise.sweep.variants import compare_sweeps, variant_studies
+
         require_variants_passed(study)
         studies = variant_studies(study, store, lambda own, at: _prepare(own, Store(at), pool)[1])
         results = {}
@@ -108,6 +114,9 @@ def conduct(
         lattice = Lattice(ladder=ladder, precision=precision, data_digest=corpus.digest)
     trainer = TrunkTrainer(store, corpus, pool, listener, study.trainer)
     search = _search(lattice, trainer)
+    # The plotting library loads only now, so that it delays no job.
+    from rungwise.sweep.answer import write_plan, write_result
+
     plan, fit = write_plan(store, search)
     target = lattice.trial(ladder.target_shape, plan.settings)
     if not trainer.stored(Trunk(trials=(target,))) and verify:
@@ -118,7 +127,7 @@ def conduct(
 
 def run_demo(
     out: str | Path, *, workers: int | None = None, listener: Listener = _SILENT
-) -> SweepResult:
+) -> "SweepResult":
     """The example study, on Python's own standard library, with the target verified."""
     study_path = Path(out, "study.toml")
     if not study_path.exists():
@@ -150,16 +159,17 @@ class TrunkTrainer:
 
     def stored(self, trunk: Trunk) -> Finished | None:
         files = self.store.files(trunk.trials[0])  # once, since its name is a hash
-        found = [
-            self.unless_torn(path, Outcome.load) if path.exists() else None
-            for path in map(files.result, trunk.trials)
-        ]
+        found = [self.load(Outcome, files.result(trial)) for trial in trunk.trials]
         return Finished(trunk, tuple(filter(None, found))) if all(found) else None
 
-    def unless_torn(self, path: Path, load: Callable[[Path], Stored]) -> Stored | None:
-        """A power cut or an interrupted copy can tear a file that was written whole."""
+    def load(self, kind: type[Stored], path: Path) -> Stored | None:
+        """None if it is missing, or torn as by a power cut or an interrupted copy."""
         try:
-            return load(path)
+            with suppress(ValidationError):  # the slower way says what is wrong
+                return kind.model_validate_json(path.read_bytes())
+            return kind.load(path)
+        except FileNotFoundError:
+            return None
         except NotJsonError:
             path.replace(path.with_suffix(".damaged"))
             self.listener.on_message(f"{path} is damaged. It is set aside, and made again.")
@@ -238,10 +248,10 @@ def _digest(checkpoint: str) -> str:
 
 def _search(lattice: Lattice, trainer: TrunkTrainer) -> Search:
     store, history, may_refine = trainer.store, list[Finished](), True
+    spent = 0.0
     store.adopt(lattice)
     for number in count(1):
-        path = store.round_path(number)
-        chosen = trainer.unless_torn(path, Round.load) if path.exists() else None
+        chosen = trainer.load(Round, store.round_path(number))
         if chosen is None:
             chosen = Search(lattice, history).next_round(may_refine=may_refine)
             chosen.save(store.round_path(number))
@@ -249,8 +259,8 @@ def _search(lattice: Lattice, trainer: TrunkTrainer) -> Search:
             if chosen.extension == lattice.extension:
                 break
             continue
-        spent = sum(finished.flops for finished in history) / lattice.ladder.budget_flops
         trainer.listener.on_message(f"Round {number}, with {spent:.0%} of the budget spent:")
-        history += trainer.train(chosen.trunks)
+        history += (made := trainer.train(chosen.trunks))
+        spent += sum(finished.flops for finished in made) / lattice.ladder.budget_flops
         may_refine &= not (chosen.is_refining and chosen.extension == lattice.extension)
     return Search(lattice, history)
