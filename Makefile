@@ -7,7 +7,7 @@ demo: .venv/train.stamp
 	$(BIN)/rungwise demo --out out/demo
 
 test: .venv/dev.stamp
-	$(BIN)/pytest -n 2 -q
+	$(BIN)/pytest -n 2 --dist loadfile -q
 
 lint: .venv/dev.stamp
 	$(BIN)/ruff check .

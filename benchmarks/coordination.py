@@ -69,7 +69,10 @@ def scaling(folder, tokens):
 
 def simulate(folder, tokens, trials):
     study, store = study_of(tokens), Store(folder)
-    ladder, digest = price_sweep(study, folder), prepare_corpus(study.data, store.tokens).digest
+    ladder, digest = (
+        price_sweep(study, folder).ladder,
+        prepare_corpus(study.data, store.tokens).digest,
+    )
     lattice = Lattice(ladder=ladder, precision="fp32", data_digest=digest)
     lattice.save(store.lattice_path)
     curve = [(step, 5 - step / 200) for step in range(200)]  # as long as a real one

@@ -46,7 +46,8 @@ def main():
             )
             print(
                 f"width {width}: oneDNN {new:,.0f} against MKL {old:,.0f} tokens/s, "
-                f"{new / old:.2f}x; loss {runs[True][0].loss:.5f} against {runs[False][0].loss:.5f}",
+                f"{new / old:.2f}x; "
+                f"loss {runs[True][0].loss:.5f} against {runs[False][0].loss:.5f}",
                 flush=True,
             )
 

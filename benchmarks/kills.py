@@ -10,7 +10,6 @@ into starting PyTorch again.
 
 import argparse
 import random
-import subprocess
 import sys
 import tempfile
 import time

@@ -2,7 +2,7 @@
 
 That is bf16 autocast, eager attention, torch.compile of the whole model with its loss, and fused
 AdamW. It is given the trial's initialization scale, muP groups and schedule, so that both trainers
-solve the same problem. On a GPU it takes fused attention instead, and reads no loss until the end.
+solve the same problem. For Muon it takes torch's own. It reads no loss until the end.
 """
 
 import time
@@ -10,7 +10,6 @@ import time
 import torch
 import transformers
 
-from rungwise.core.parametrization import scaling_for
 from rungwise.core.trial import default_init_std
 from rungwise.proxy.loop import VALIDATION_SEQUENCES
 
@@ -18,7 +17,7 @@ from rungwise.proxy.loop import VALIDATION_SEQUENCES
 class PeerLlama:
     """One compiled model per shape, drawn afresh for each trial."""
 
-    def __init__(self, shape, seq_len, device="cpu"):
+    def __init__(self, shape, seq_len, device="cpu", attention="eager"):
         config = transformers.LlamaConfig(
             vocab_size=shape.vocab,
             hidden_size=shape.width,
@@ -28,7 +27,7 @@ class PeerLlama:
             num_key_value_heads=shape.kv_heads,
             max_position_embeddings=seq_len,
             use_cache=False,
-            attn_implementation="eager" if device == "cpu" else "sdpa",
+            attn_implementation=attention,
         )
         self.device = device
         self.model = transformers.LlamaForCausalLM(config).to(device)
@@ -36,14 +35,14 @@ class PeerLlama:
 
     def start(self, trial):
         shape, recipe, rule = trial.shape, trial.recipe, trial.recipe.parametrization
-        scaling = scaling_for(rule, width=shape.width, depth=shape.depth, head_size=shape.head_size)
+        scaling = recipe.scaling(shape)
         std = recipe.init_std or default_init_std(rule.base_width or shape.width)
         torch.manual_seed(trial.seed)
         by_role = {}
         for name, weight in self.model.named_parameters():
             role = "head" if "lm_head" in name else "embedding" if "embed" in name else "hidden"
             by_role.setdefault("block_gain" if weight.ndim == 1 else role, []).append(weight)
-        groups = []
+        groups = {}
         for role, weights in by_role.items():
             factors = scaling.groups[role]
             # The stock model has no logit multiplier; scaling the head is the same under Adam.
@@ -53,31 +52,36 @@ class PeerLlama:
                     torch.nn.init.ones_(weight)
                 else:
                     torch.nn.init.normal_(weight, std=std * factors.init_std * fold)
-            groups.append(
-                {
-                    "params": weights,
-                    "peak_lr": recipe.lr * factors.lr * fold,
-                    "weight_decay": recipe.weight_decay * factors.weight_decay / fold,
-                }
-            )
-        self.optimizer = torch.optim.AdamW(groups, betas=(recipe.beta1, recipe.beta2), fused=True)
+            groups[role] = {
+                "params": weights,
+                "peak_lr": recipe.lr * factors.lr * fold,
+                "weight_decay": recipe.weight_decay * factors.weight_decay / fold,
+            }
+        self.optimizers = []
+        if recipe.optimizer == "muon":
+            hidden = [groups.pop("hidden")]
+            self.optimizers.append(torch.optim.Muon(hidden, adjust_lr_fn="match_rms_adamw"))
+        betas = recipe.beta1, recipe.beta2
+        self.optimizers.append(torch.optim.AdamW([*groups.values()], betas=betas, fused=True))
+        self.in_bf16 = trial.precision == "bf16"
         self.clip_norm = recipe.clip_norm
 
     def loss(self, sequences):
         if self.device != "cpu":
             sequences = sequences.pin_memory().to(self.device, non_blocking=True)
         inputs, targets = sequences[:, :-1].contiguous(), sequences[:, 1:].contiguous()
-        with torch.autocast(self.device, torch.bfloat16):
+        with torch.autocast(self.device, torch.bfloat16, self.in_bf16):
             return self.compiled(input_ids=inputs, labels=targets, shift_labels=targets).loss
 
     def update(self, sequences, lr_factor):
         loss = self.loss(sequences)
         loss.backward()
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), self.clip_norm, foreach=True)
-        for group in self.optimizer.param_groups:
-            group["lr"] = group["peak_lr"] * lr_factor
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        for optimizer in self.optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak_lr"] * lr_factor
+            optimizer.step()
+            optimizer.zero_grad()
         return loss.detach()
 
     def train(self, trial, corpus):

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import sys
 from dataclasses import dataclass
@@ -8,6 +9,8 @@ from hypothesis import settings
 
 from rungwise.cli.app import main
 
+collect_ignore_glob = ["*/two_ranks.py", "*/fake_trainer.py", "*/ray_cluster.py"]  # scripts
+os.environ["OMP_NUM_THREADS"] = "1"  # the cores are taken by pytest's workers
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
 
@@ -52,4 +55,19 @@ def text_file(tmp_path_factory):
 
     path = tmp_path_factory.mktemp("text") / "documents.jsonl"
     path.write_text("\n".join(document() for _ in range(500)))
+    return path
+
+
+@pytest.fixture(scope="session")
+def task_file(text_file):
+    """Which of four words comes next in those sentences."""
+    draw, lines = random.Random(0), text_file.read_text().splitlines()
+    chains = [json.loads(line)["text"].split() for line in lines[:30]]
+    path = text_file.with_name("task.jsonl")
+    with path.open("w") as file:
+        for chain in chains:
+            cut, answer, choices = draw.randint(1, 9), draw.randrange(4), draw.sample(chain, 3)
+            choices.insert(answer, chain[cut])
+            question = {"context": " ".join(chain[:cut]), "choices": choices, "answer": answer}
+            print(json.dumps(question), file=file)
     return path

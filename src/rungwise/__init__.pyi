@@ -38,6 +38,7 @@ from .health.diagnosis import diagnose_logs as diagnose_logs
 from .laws.catalogue import all_laws as all_laws
 from .laws.catalogue import get_law as get_law
 from .nn.check import check as check
+from .nn.guard import Guard as Guard
 from .nn.lion import Lion as Lion
 from .nn.lion import Sgdw as Sgdw
 from .nn.muon import Muon as Muon
@@ -70,8 +71,13 @@ from .report.page import write_page as write_page
 from .report.plan import write_plan_report as write_plan_report
 from .report.runs import write_fit_report as write_fit_report
 from .report.schedule import schedule_figure as schedule_figure
+from .sweep.asking import ask as ask
+from .sweep.asking import tell as tell
 from .sweep.curves import read_folder_curves as read_folder_curves
+from .sweep.price import Price as Price
+from .sweep.result import SweepResult as SweepResult
 from .sweep.run import price_sweep as price_sweep
 from .sweep.run import run_demo as run_demo
 from .sweep.run import run_sweep as run_sweep
+from .sweep.status import sweep_status as sweep_status
 from .sweep.study import Study as Study

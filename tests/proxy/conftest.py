@@ -7,11 +7,14 @@ from rungwise.core.shape import Shape
 from rungwise.core.trial import Trial
 from rungwise.corpus.prepare import prepare_corpus
 from rungwise.corpus.spec import DataSpec
+from rungwise.proxy.hardware import releasing_the_cpu
 
 
 @pytest.fixture(autouse=True)
 def one_thread():
     torch.set_num_threads(1)
+    with releasing_the_cpu():
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,6 @@
 """A trainer with a known loss surface, and the faults that a file named `fault` asks for."""
+# It is started hundreds of times, and pathlib is slow to import.
+# ruff: noqa: PTH110, PTH123
 
 import math
 import os
@@ -35,6 +37,7 @@ if os.path.exists("fault"):
 # The best rate is 1 / (2 width), and the best batch 32 tokens.
 excess = 0.02 * math.log2(2 * lr * width) ** 2 + 0.01 * math.log2(batch / 32) ** 2
 excess += 0.001 * math.log2(lr * decay * 4096 / batch / 2) ** 2 + 1e-4 * seed
+excess -= 0.2 * (given.get("optimizer") == "muon")
 loss = math.nan if lr * width > 1.5 else (1 + 4 / width**0.5 + 20 / (steps * batch) ** 0.4) + excess
 if "save_to" in given:
     if given["resume_from"]:
@@ -45,7 +48,9 @@ if "save_to" in given:
         print(width, lr, batch, decay, seed, given["fork"], file=file)
 if "result" in given:
     with open(given["result"], "w") as file:
-        file.write(f'{{"loss": {str(loss).replace("nan", "NaN")}}}')
+        accuracy = 0.25 + 0.75 / (1 + math.exp(3 * (loss - 2.5)))
+        scores = f', "acc_mmlu": {accuracy}' * ("scored" in given)
+        file.write(f'{{"loss": {loss}{scores}}}'.replace("nan", "NaN"))
 else:
     for step in range(int(steps) + 1):
         print(f"iter {step}: loss {loss + 1 / (1 + step)}")

@@ -124,7 +124,9 @@ def test_a_slurm_job_is_packed_adopted_and_replaced_when_lost(slurm, fake, untro
             raise EnoughError
 
     with pytest.raises(EnoughError):
-        run_sweep(fake.path, fake.out, listener=Listener(on_message=listen, on_progress=lose_the_job))
+        run_sweep(
+            fake.path, fake.out, listener=Listener(on_message=listen, on_progress=lose_the_job)
+        )
     assert submitted == [2]  # the probe and the adopted job
     assert any("started again" in sentence for sentence in said)
     assert len(fake.results()) == 12

@@ -1,3 +1,4 @@
+import csv
 import json
 import random
 import shutil
@@ -16,6 +17,7 @@ STUDY = """
 [data]
 paths = [{text}]
 vocab = 320
+tasks.next_word = {task}
 [model]
 depth = 1
 head_size = 8
@@ -33,9 +35,9 @@ OPTIONS = ["--verify", "--no-compile", "--workers", "2", "--json"]
 
 
 @pytest.fixture(scope="module")
-def study(text_file, tmp_path_factory):
+def study(text_file, task_file, tmp_path_factory):
     path = tmp_path_factory.mktemp("study") / "study.toml"
-    path.write_text(STUDY.format(text=json.dumps(str(text_file))))
+    path.write_text(STUDY.format(text=json.dumps(str(text_file)), task=json.dumps(str(task_file))))
     return path
 
 
@@ -68,20 +70,32 @@ def test_a_sweep_recommends_verifies_and_reports(finished, cli):
         assert plan["recipe"][name]["low"] <= plan["recipe"][name]["value"]
         assert plan["recipe"][name]["value"] <= plan["recipe"][name]["high"]
     assert plan["settings"]["lr"] == plan["recipe"]["lr"]["value"]
-    losses = [line.split(",")[9] for line in (out / "runs.csv").read_text().splitlines()[1:]]
+    losses = [row["loss"] for row in csv.DictReader((out / "runs.csv").read_text().splitlines())]
     assert result["verified"]["loss"] < min(float(loss) for loss in losses if loss)
     assert f"{result['verified']['loss']:.3f}" in (out / "report.html").read_text()
-    assert len(list(out.glob("trunks/*/*.safetensors"))) == 1  # only the target's is kept
+    assert len(list(out.glob("trunks/*/*-steps.safetensors"))) == 1  # only the target's is kept
     refit = cli(
         "fit", out, "--params", plan["target"]["params_non_embedding"], "--tokens", 8192, "--json"
     )
     assert refit.json["predictions"][0]["loss"] == pytest.approx(plan["recipe"]["loss"], rel=0.005)
 
 
+def test_task_scores_reach_the_table_and_the_forecast(finished, cli):
+    out, result = finished
+    (task,) = result["downstream"]["tasks"]
+    assert (task["chance"], task["metric"]) == (0.25, "bpb_next_word")
+    measured = result["verified"]["scores"]["bpb_next_word"]
+    assert task["task_loss"]["value"] == pytest.approx(measured, rel=0.25)
+    assert "The target scored" in (out / "report.html").read_text()
+    again = cli("downstream", out, "--params", "30K", "--tokens", 8192, "--json").json
+    assert len(again["tasks"][0]["runs"]) == len(task["runs"]) == 9
+
+
 def test_the_plan_trains_to_the_verified_loss(finished, cli, text_file, tmp_path):
     out, result = finished
     options = ["--data", text_file, "--out", tmp_path, "--no-compile", "--threads", 2, "--json"]
     again = cli("train", out / "plan.json", *options).json
+    assert sys.float_info.min / 2 > 0  # the caller's arithmetic is as it was
     assert again["loss"] == pytest.approx(result["verified"]["loss"], rel=1e-3)
 
 
@@ -144,7 +158,9 @@ def test_a_config_is_shrunk_to_rungs_of_one_block(study, tmp_path):
 
 def test_a_study_starts_from_a_checkpoint(study, finished, tmp_path):
     out, first = finished
-    checkpoint, tokenizer = (next(out.rglob(name)) for name in ("*.safetensors", "tokenizer.json"))
+    checkpoint, tokenizer = (
+        next(out.rglob(name)) for name in ("*-steps.safetensors", "tokenizer.json")
+    )
     text = study.read_text().replace("widths = [8, 16, 24]", "").replace("runs = 4", "runs = 11")
     text += f'[start]\ncheckpoint = {json.dumps(str(checkpoint))}\nfreeze = ["embedding"]\n'
     with pytest.raises(InputError, match="tokenizer that it was trained with"):

@@ -22,7 +22,7 @@ EXAMPLE = Path(__file__).parents[2] / "examples" / "hf_trainer"
 
 def train(path, out, *rates_log2, sequences_log2=2):
     """One trunk of the narrowest rung per rate."""
-    study, ladder = read_study(path), price_sweep(path, out)
+    study, ladder = read_study(path), price_sweep(path, out).ladder
     data, width = OwnData.of(study.data), ladder.widths[0]
     lattice = Lattice(ladder=ladder, precision="fp32", data_digest=data.digest)
     points = [Point(lr_log2=n, sequences_log2=sequences_log2, decay_log2=1) for n in rates_log2]
@@ -79,7 +79,7 @@ def test_a_command_may_be_mended_until_it_has_given_a_result(fake):
     with pytest.raises(InputError, match=r"Cannot start trainer\.command"):
         run_sweep(fake.path, fake.out, workers=1)
     fake.edit("pyton", "{python}")
-    assert price_sweep(fake.path, fake.out).study.trainer.command[0] == "{python}"
+    assert price_sweep(fake.path, fake.out).ladder.study.trainer.command[0] == "{python}"
 
 
 def test_ask_and_tell_give_the_same_plan(fake, untroubled, cli):

@@ -57,7 +57,11 @@ def test_status_gives_the_spend_and_the_best_run_without_torch(untroubled, tmp_p
     assert (status.state, status.runs_finished, status.runs_open) == ("finished", len(rows), 0)
     assert status.runs_unstable == sum("diverged" in row for row in rows) > 0
     assert 0.2 < status.spent_flops / status.budget_flops <= 1
-    assert (status.best.width, status.best.recipe.lr, status.best.recipe.tokens) == (24, 2**-6, 4096)
+    assert (status.best.width, status.best.recipe.lr, status.best.recipe.tokens) == (
+        24,
+        2**-6,
+        4096,
+    )
     blocked = "import sys; sys.modules['torch'] = None; from rungwise.cli.app import main; main()"
     for words in (["status"], ["sweep", untroubled.path, "--dry-run", "--out"]):
         subprocess.run([sys.executable, "-c", blocked, *words, untroubled.out], check=True)

@@ -18,10 +18,10 @@ from rungwise.cli.tables import (
     SetOption,
     WhereOption,
     parse_pairs,
+    parse_share,
     read_tables,
     reading_parts,
 )
-from rungwise.core.errors import InputError
 
 app = typer.Typer()
 
@@ -49,7 +49,10 @@ def downstream(
     from rungwise.decide.downstream import forecast_accuracy
 
     require_separate([report], runs)
-    levels = {name: _share(text) for name, text in parse_pairs("--chance", chance).items()}
+    levels = {
+        name: parse_share("--chance", text)
+        for name, text in parse_pairs("--chance", chance).items()
+    }
     reading = read_tables(runs, column, where, constant)
     found = forecast_accuracy(
         reading.table, params, tokens, tasks=task or (), chance=levels, seed=seed
@@ -63,10 +66,3 @@ def downstream(
         print_json({**found.model_dump(mode="json"), "reading": reading.summary()})
         return
     print_parts([*reading_parts(reading), *found.parts()], wrote=[report])
-
-
-def _share(text: str) -> float:
-    try:
-        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
-    except ValueError:
-        raise InputError(f"--chance {text!r} is not a share. Write it like 0.25.") from None

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rungwise.cli.common import JsonFlag, estimate_cells, print_json, print_list, print_table
+from rungwise.cli.common import JsonFlag, print_json, print_list, print_parts
+from rungwise.cli.tables import parse_pairs, parse_share
 from rungwise.core.counts import format_count
 
 if TYPE_CHECKING:
-    from rungwise.sweep.answer import SweepResult
-    from rungwise.sweep.ladder import Ladder
+    from rungwise.sweep.result import SweepResult
     from rungwise.sweep.run import Listener
     from rungwise.sweep.status import Status
 
@@ -61,11 +61,9 @@ def sweep(
             json=json,
         )
     elif json:
-        ladder = price_sweep(study, out)
-        totals = ("widths", "lengths_tokens", "expected_flops", "budget_flops", "target_flops")
-        print_json({name: getattr(ladder, name) for name in totals})
+        print_json(price_sweep(study, out).summary())
     else:
-        print(_cost(price_sweep(study, out)))
+        print(price_sweep(study, out))
 
 
 @app.command()
@@ -107,12 +105,18 @@ def tell(
     run_id: Annotated[str, typer.Argument(metavar="ID", help="As `ask` printed it.")],
     loss: Annotated[float | None, typer.Option(help="Validation, in nats per token.")] = None,
     diverged: Annotated[bool, typer.Option("--diverged", help="Not for a crash.")] = False,
+    score: Annotated[
+        list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as acc_piqa=0.62.")
+    ] = None,
     json: JsonFlag = False,
 ) -> None:
     """Record the result of a run that `ask` handed out."""
     from rungwise.sweep import asking
 
-    outcome = asking.tell(folder, run_id, loss=loss, diverged=diverged)
+    scores = {
+        name: parse_share("--score", text) for name, text in parse_pairs("--score", score).items()
+    }
+    outcome = asking.tell(folder, run_id, loss=loss, diverged=diverged, scores=scores)
     if json:
         print_json({"id": run_id, "status": outcome.status, "loss": outcome.loss})
     else:
@@ -155,7 +159,7 @@ def _run(start: Callable[["Listener"], "SweepResult"], *, json: bool) -> None:
     with live_display() as display:
         result = start(
             Listener(
-                on_ladder=lambda ladder: display.say(_cost(ladder)),
+                on_price=lambda price: display.say(str(price)),
                 on_message=display.say,
                 on_progress=lambda running: display.show_only(
                     {beat.label: (beat.tokens_seen, beat.tokens) for beat in running[:_MOST_BARS]}
@@ -165,49 +169,7 @@ def _run(start: Callable[["Listener"], "SweepResult"], *, json: bool) -> None:
     if json:
         print_json(result.model_dump(mode="json"))
     else:
-        _print_result(result)
+        export = ["rungwise", "export", str(result.report.with_name("plan.json")), "--to", "torch"]
+        print_parts(result.parts(), wrote=[result.report], then=shlex.join(export))
     if result.verified and result.verified.loss is None:
         raise typer.Exit(1)
-
-
-def _cost(ladder: "Ladder") -> str:
-    lengths = ", ".join(map(format_count, ladder.lengths_tokens))
-    lines = [
-        f"Width {width}: {format_count(ladder.shape(width).params)} parameters, {lengths} tokens; "
-        f"about {ladder.expected_trunks(width)} trunks of {ladder.trunk_flops(width):.2g} FLOPs"
-        for width in ladder.widths
-    ]
-    target, one_run = ladder.study.target, ladder.target_flops
-    return "\n".join(
-        [
-            *lines,
-            f"Target, width {target.width}: {format_count(ladder.target_shape.params)} parameters, "
-            f"{format_count(target.tokens)} tokens; {one_run:.2g} FLOPs",
-            f"The ladder should cost {ladder.expected_flops:.2g} FLOPs "
-            f"({ladder.expected_flops / one_run:.2g} target runs), and will not pass "
-            f"{ladder.budget_flops:.2g} ({ladder.budget_flops / one_run:.2g}).",
-        ]
-    )
-
-
-def _print_result(result: "SweepResult") -> None:
-    plan, verified = result.plan, result.verified
-    print_table(
-        ("", "value", "90% interval", "meaning"),
-        [
-            (name, *estimate_cells(estimate, count=name == "batch_tokens"), plan.sources[name])
-            for name, estimate in plan.recipe
-        ],
-    )
-    if verified and verified.loss is None:
-        print("\nThe target diverged. Add a rung nearer to its width, in a new study.")
-    elif verified and plan.recipe.loss is None:
-        print(f"\nThe target reached a loss of {verified.loss:.4f}.")
-    elif verified:
-        where = "inside" if verified.within_interval else "outside"
-        print(
-            f"\nThe target reached a loss of {verified.loss:.4f}, {where} the predicted interval."
-        )
-    print_list("Caveats", plan.caveats)
-    command = ["rungwise", "export", str(result.report.with_name("plan.json")), "--to", "torch"]
-    print(f"\nReport: {result.report}\nYour trainer's config: {shlex.join(command)}")

@@ -100,3 +100,10 @@ def parse_pairs(option: str, texts: list[str] | None) -> dict[str, str]:
 def reading_parts(reading: "Reading") -> list[Part]:
     """How the table was read. Its caveats go with those of the answer."""
     return replace(reading, caveats=()).parts()
+
+
+def parse_share(option: str, text: str) -> float:
+    try:
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    except ValueError:
+        raise InputError(f"{option} {text!r} is not a number. Write it like 0.25.") from None

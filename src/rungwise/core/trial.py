@@ -2,11 +2,12 @@
 
 import hashlib
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Self
 
-from pydantic import NonNegativeInt, model_validator
+from pydantic import Field, NonNegativeInt, model_validator
 
 from rungwise.core.counts import Count
 from rungwise.core.estimates import Estimate
@@ -17,6 +18,7 @@ from rungwise.core.shape import OwnShape, Shape
 
 Precision = Literal["bf16", "fp32"]
 Sharding = Literal["ddp", "fsdp"]
+SCORE_NAME = re.compile(r"(acc|bpb|nll)_[a-z0-9_]+")  # accuracy, or loss on the right answers
 WARMUP_SHARE, DECAY_SHARE = 0.05, 0.2  # of a run, unless the user says otherwise
 
 
@@ -107,6 +109,7 @@ class Outcome(Record):
     curve: tuple[tuple[int, float], ...]  # tokens seen, mean training loss since the last point
     noise_scale_tokens: Estimate | None = None  # of the gradient, in the run's second half
     interventions: tuple[Intervention, ...] = ()
+    scores: dict[str, float] = Field(default_factory=dict)  # acc_TASK and bpb_TASK
     caveats: tuple[str, ...] = ()
 
     @property

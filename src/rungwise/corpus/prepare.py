@@ -9,8 +9,9 @@ from filelock import FileLock
 from rungwise.core.errors import InputError, require_train_extra
 from rungwise.corpus.sources import TOKENS, find_files, kind_of
 from rungwise.corpus.spec import DataSpec
+from rungwise.corpus.tasks import Tasks, read_task
 from rungwise.corpus.token_files import map_token_files
-from rungwise.corpus.tokens import MANIFEST, Corpus, Manifest
+from rungwise.corpus.tokens import MANIFEST, TASKS, Corpus, Manifest
 
 PREPARATION_VERSION = 1  # raise it when the same sources would give other ids
 
@@ -20,8 +21,8 @@ def prepare_corpus(spec: DataSpec, cache_dir: str | Path) -> Corpus:
     files, validation_files = find_files(spec.paths), find_files(spec.validation_paths)
     tokenizer_file = _tokenizer_file(spec)
     store = Path(cache_dir).absolute() / _sources_key(spec, files, validation_files, tokenizer_file)
-    # Allowing more epochs changes no id, so it gets a manifest of its own over the same files.
-    directory = store / f"max-epochs-{spec.max_epochs}"
+    # Epochs and tasks change no id, so each choice gets a manifest of its own over the same files.
+    directory = store / f"max-epochs-{spec.max_epochs}{_tasks_key(spec)}"
     store.mkdir(parents=True, exist_ok=True)
     with FileLock(store / "lock"):
         if not (directory / MANIFEST).exists():
@@ -30,8 +31,30 @@ def prepare_corpus(spec: DataSpec, cache_dir: str | Path) -> Corpus:
                 manifest = Manifest.load(finished)
             else:
                 manifest = _build(spec, files, validation_files, tokenizer_file, store)
+            if spec.tasks:
+                _tokenize_tasks(spec, tokenizer_file or store / "tokenizer.json").save(
+                    directory / TASKS
+                )
             manifest.replace(max_epochs=spec.max_epochs).save(directory / MANIFEST)
     return Corpus.open(directory)
+
+
+def _tasks_key(spec: DataSpec) -> str:
+    for name, path in spec.tasks.items():
+        if not Path(path).is_file():
+            raise InputError(f"There is no file {path} for task {name}.")
+    stamps = [(name, _stamp(Path(path))) for name, path in spec.tasks.items()]
+    return f"-tasks-{hashlib.sha256(repr(stamps).encode()).hexdigest()[:16]}" if stamps else ""
+
+
+def _tokenize_tasks(spec: DataSpec, tokenizer_file: Path) -> Tasks:
+    if not tokenizer_file.exists():
+        raise InputError("Tasks are text. With token files, give the tokenizer that made them.")
+    require_train_extra("tokenizers")
+    from rungwise.corpus.encoding import load_encoder
+
+    encoder = load_encoder(tokenizer_file)
+    return Tasks(questions={n: read_task(Path(path), encoder) for n, path in spec.tasks.items()})
 
 
 def _tokenizer_file(spec: DataSpec) -> Path | None:
@@ -50,7 +73,8 @@ def _tokenizer_file(spec: DataSpec) -> Path | None:
 def _sources_key(
     spec: DataSpec, files: Sequence[Path], validation_files: Sequence[Path], tokenizer: Path | None
 ) -> str:
-    settings = spec.model_dump(exclude={"paths", "validation_paths", "tokenizer", "max_epochs"})
+    elsewhere = {"paths", "validation_paths", "tokenizer", "max_epochs", "tasks"}
+    settings = spec.model_dump(exclude=elsewhere)
     companions = [file.with_suffix(".idx") for file in (*files, *validation_files)]
     if tokenizer:
         companions += [tokenizer, tokenizer.with_name("tokenizer_config.json")]

@@ -6,7 +6,7 @@ import os
 import sysconfig
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TextIO
+from typing import Any, TextIO
 
 from rungwise.core.errors import InputError
 from rungwise.corpus.spec import STDLIB
@@ -119,7 +119,8 @@ def _documents_in(path: Path, text_field: str) -> Iterator[Iterable[str]]:
             yield iter(lambda: stream.read(READ_CHARS), "")
 
 
-def _json_texts(lines: TextIO, path: Path, text_field: str) -> Iterator[str]:
+def json_objects(lines: TextIO, path: Path, example: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """Each line's object, and its place for a message."""
     for number, line in enumerate(lines, 1):
         if line.isspace():
             continue
@@ -130,10 +131,15 @@ def _json_texts(lines: TextIO, path: Path, text_field: str) -> Iterator[str]:
         if not isinstance(record, dict):
             raise InputError(
                 f"{path}, line {number}: {line.strip()[:40]!r} is not one whole JSON object. "
-                f'JSON Lines has one per line, like {{"{text_field}": "..."}}.'
+                f"JSON Lines has one per line, like {example}."
             )
+        yield f"{path}, line {number}", record
+
+
+def _json_texts(lines: TextIO, path: Path, text_field: str) -> Iterator[str]:
+    for place, record in json_objects(lines, path, f'{{"{text_field}": "..."}}'):
         if not isinstance(text := record.get(text_field, 0), str | None):
-            raise _no_text(f"{path}, line {number}", text_field, record)
+            raise _no_text(place, text_field, record)
         yield text or ""
 
 

@@ -1,6 +1,6 @@
 """What to train on, as the user states it."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
@@ -9,6 +9,7 @@ from rungwise.core.records import Record
 
 STDLIB = "stdlib"  # as a path: the interpreter's own standard library
 DEFAULT_VOCAB = 2048
+TaskName = Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,39}$")]  # part of a column's name
 
 
 class DataSpec(Record):
@@ -20,3 +21,4 @@ class DataSpec(Record):
     token_dtype: Literal["uint8", "uint16", "uint32", "int32", "int64"] = "uint16"  # headerless
     pad_id: NonNegativeInt | None = None  # targets with this id do not count in the loss
     max_epochs: PositiveFloat = 1.0
+    tasks: dict[TaskName, str] = Field(default_factory=dict)  # files of multiple-choice questions

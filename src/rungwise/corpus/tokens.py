@@ -1,8 +1,9 @@
 """A prepared corpus: memory-mapped ids, served as sequences in an order that never moves."""
 
+import hashlib
 import math
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -13,8 +14,9 @@ from rungwise.core.counts import format_count
 from rungwise.core.errors import InputError
 from rungwise.core.records import Record
 from rungwise.corpus.shuffle import shuffled
+from rungwise.corpus.tasks import Tasks
 
-MANIFEST = "corpus.json"
+MANIFEST, TASKS = "corpus.json", "tasks.json"
 ORDER_BLOCK = 4096  # sequences whose place in the shuffle is worked out at once
 OPEN_FILES = 128  # each memory map holds a file descriptor
 
@@ -97,6 +99,8 @@ class Corpus:
         self.vocab = manifest.vocab
         self.pad_id = manifest.pad_id
         self.digest = manifest.digest
+        if (tasks := directory / TASKS).exists():
+            self.digest = hashlib.sha256(self.digest.encode() + tasks.read_bytes()).hexdigest()
         self.bytes_per_token = manifest.bytes_per_token
         self.max_epochs = manifest.max_epochs
         self._train = TokenStream(manifest.train, directory)
@@ -107,6 +111,10 @@ class Corpus:
     @classmethod
     def open(cls, directory: str | Path) -> Self:
         return cls(Path(directory), Manifest.load(Path(directory) / MANIFEST))
+
+    @cached_property
+    def tasks(self) -> Tasks:
+        return Tasks.load(path) if (path := self.directory / TASKS).exists() else Tasks()
 
     def usable_tokens(self, seq_len: int) -> int:
         """The longest run that stays within `max_epochs`."""

@@ -18,7 +18,13 @@ from rungwise.core.sentry import MOST_RATE_CUTS
 from rungwise.core.shape import Shape
 from rungwise.core.trial import Outcome, Precision, Sharding, Trial, TrunkFiles
 from rungwise.corpus.tokens import Corpus
-from rungwise.proxy.hardware import best_precision, claim_device, explaining_shortages, gpu_count
+from rungwise.proxy.hardware import (
+    best_precision,
+    claim_device,
+    explaining_shortages,
+    gpu_count,
+    releasing_the_cpu,
+)
 from rungwise.proxy.launch import launch
 from rungwise.proxy.loop import train_trial
 from rungwise.proxy.readiness import LoopOptions, require_shardable
@@ -50,6 +56,7 @@ class _Work(Record):
     most_rate_cuts: int = MOST_RATE_CUTS
 
 
+@releasing_the_cpu()
 def train(
     corpus: Corpus,
     shape: Shape,

@@ -118,9 +118,9 @@ class DecoderLearner(Learner):
         hidden: Tensor = self.model(sequences[:, :-1], self._kernels.block, balance_weights)
         return hidden
 
-    def largest_logits(self, tokens: Tensor) -> dict[str, float]:
-        tokens = tokens[:, :PROBE_POSITIONS]
-        end, attention = tokens.shape[1], torch.zeros(self.model.shape.heads, device=tokens.device)
+    def logits(self, tokens: Tensor, attention: Tensor | None = None) -> Tensor:
+        """Each head's largest attention logit is written into `attention`."""
+        end = tokens.shape[1]
         mask = causal_mask(end).to(tokens.device)
 
         def watched(block: Block, x: Tensor, cos: Tensor, sin: Tensor, *rest: Any) -> Tensor:
@@ -128,7 +128,12 @@ class DecoderLearner(Learner):
                 return self._kernels.block(block, x, cos[:end], sin[:end], mask, *rest[1:])
 
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-            output = self.model(tokens, watched) @ self.model.head.T
+            logits: Tensor = self.model(tokens, watched) @ self.model.head.T
+        return logits
+
+    def largest_logits(self, tokens: Tensor) -> dict[str, float]:
+        attention = torch.zeros(self.model.shape.heads, device=tokens.device)
+        output = self.logits(tokens[:, :PROBE_POSITIONS], attention)
         largest = {"max_output_logit": output.max().item()}
         if any(block.linear is None for block in self._blocks):
             largest["max_attention_logit"] = attention.max().item()

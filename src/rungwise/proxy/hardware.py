@@ -43,6 +43,17 @@ def claim_device(*, slot: int = 0, threads: int | None = None) -> torch.device:
     return torch.device("cpu")
 
 
+@contextmanager
+def releasing_the_cpu() -> Iterator[None]:
+    """Undo `claim_device` for a caller who goes on computing in this process."""
+    threads = torch.get_num_threads()
+    try:
+        yield
+    finally:
+        torch.set_flush_denormal(False)
+        torch.set_num_threads(threads)
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     # On a CPU, torch raises a plain RuntimeError.
     on_cpu = isinstance(error, RuntimeError) and "DefaultCPUAllocator" in str(error)

@@ -46,8 +46,11 @@ class Learner(ABC):
     def loss(self, sequences: Tensor, shares: Tensor) -> Tensor: ...
 
     @abstractmethod
+    def logits(self, tokens: Tensor) -> Tensor:
+        """In fp32, for up to seq_len positions, from a pass of its own that leaves no trace."""
+
     def largest_logits(self, tokens: Tensor) -> dict[str, float]:
-        """Measured in a pass of its own over (1, seq_len) ids, which leaves no trace."""
+        return {"max_output_logit": self.logits(tokens).max().item()}
 
     def backward(self, sequences: Tensor, shares: Tensor) -> Tensor:
         """`add_gradient`, but into each weight's `.grad`, where FSDP looks for it."""

@@ -21,6 +21,7 @@ from rungwise.proxy.checkpoint import Checkpoint, DamagedCheckpointError
 from rungwise.proxy.hardware import explaining_shortages
 from rungwise.proxy.onednn import onednn_products, prefers_onednn
 from rungwise.proxy.readiness import LoopOptions, compile_failures, ready_learner
+from rungwise.proxy.scoring import task_scores
 
 __all__ = ["VALIDATION_SEQUENCES", "LoopOptions", "train_trial"]
 
@@ -49,6 +50,7 @@ def train_trial(
             f"{trial.shape.vocab}. Raise the vocabulary to {corpus.vocab}."
         )
     corpus.require(trial.recipe.tokens, trial.seq_len)
+    corpus.tasks.require_fit(trial.seq_len)
     stored, trunk = _stored(checkpoint, trial, options), None
     if trunk_checkpoint and not stored:
         stored, trunk = _stored(trunk_checkpoint, trial, options, is_trunk=True), trunk_checkpoint
@@ -244,5 +246,6 @@ class _Run:
             curve=tuple((tokens, round(mean, 4)) for tokens, mean in curve if np.isfinite(mean)),
             noise_scale_tokens=None if loss is None else noise_scale(samples),
             interventions=interventions,
+            scores={} if loss is None else task_scores(self.learner, self.corpus.tasks),
             caveats=tuple(caveats),
         )

@@ -117,12 +117,12 @@ class OwnLearner(Learner):
         key = f"{self.trial.seed} {step} {self.team.rank}"
         torch.manual_seed(zlib.crc32(key.encode()))
 
-    def largest_logits(self, tokens: Tensor) -> dict[str, float]:
+    def logits(self, tokens: Tensor) -> Tensor:
         self.model.eval()
         with torch.no_grad():
-            largest = self._logits(tokens).max().item()
+            logits = self._logits(tokens)
         self.model.train()
-        return {"max_output_logit": largest}
+        return logits
 
     def _logits(self, tokens: Tensor) -> Tensor:
         with torch.autocast(tokens.device.type, torch.bfloat16, self.dtype == torch.bfloat16):

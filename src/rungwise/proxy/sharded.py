@@ -70,6 +70,9 @@ class ShardedLearner(Learner):
         with torch.no_grad():
             return self._whole.loss(sequences, shares)
 
+    def logits(self, tokens: Tensor) -> Tensor:
+        return self._whole.logits(tokens)
+
     def largest_logits(self, tokens: Tensor) -> dict[str, float]:
         return self._whole.largest_logits(tokens)
 

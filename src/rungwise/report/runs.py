@@ -48,7 +48,7 @@ def write_fit_report(
         _profiles(scene),
         _maps(scene),
         Section("Extrapolation", _trends(scene, AXES)),
-        _loss_and_compute(scene),
+        loss_and_compute(scene),
         Section("Laws", laws),
         Section("Held-out tests", backtests(fit)),
         _caveats([*caveats, *fit.caveats, *of_targets]),
@@ -66,6 +66,7 @@ def write_sweep_report(
     curves: Sequence[Curve],
     verified: float | None,
     noise_scales: Sequence[NoiseScale] = (),
+    decisions: Sequence[Section] = (),
 ) -> None:
     """`verified` is the target's measured loss; a diverged target shows in `spend`."""
     scene, target = sweep_scene(fit, table, plan, verified), plan.target
@@ -81,6 +82,7 @@ def write_sweep_report(
         _profiles(scene),
         _maps(scene),
         Section("Extrapolation", _trends(scene, QUANTITIES) + law_blocks(fit)),
+        *decisions,
         Section("Noise scale and critical batch", sweep_tables.noise_scales(fit, noise_scales)),
         Section("Held-out tests", backtests(fit)),
         Section("Training curves", _figures([curves_figure(drawn)] if drawn else [], caption)),
@@ -185,7 +187,7 @@ def _trends(scene: Scene, quantities: Iterable[str]) -> list[Block]:
     )
 
 
-def _loss_and_compute(scene: Scene) -> Section:
+def loss_and_compute(scene: Scene) -> Section:
     law = scene.fit.loss
     figures = [trends.trend_figure(scene, "loss")] if law and not law.frontier else []
     figures += trends.frontier_figures(scene)

@@ -3,39 +3,28 @@
 import csv
 import io
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 
+from rungwise.core.errors import InputError
 from rungwise.core.estimates import Estimate, Estimates
 from rungwise.core.files import write_whole
 from rungwise.core.plan import Plan
 from rungwise.core.recipe import OPTIMIZER_NAMES
-from rungwise.core.records import Record
+from rungwise.core.runs import RunTable
 from rungwise.core.shape import Dimensions, OwnShape, Scale
 from rungwise.core.trial import Outcome, Trial
-from rungwise.fit.loss.law import Allocation
+from rungwise.decide.downstream import Forecast, forecast_accuracy
 from rungwise.fit.result import Fit, fit_runs
-from rungwise.report.runs import write_sweep_report
+from rungwise.report.decide.sections import downstream_section
+from rungwise.report.page import Section
+from rungwise.report.runs import loss_and_compute, sweep_scene, write_sweep_report
 from rungwise.report.training import TARGET, Curve, NoiseScale, Spend
 from rungwise.sweep.ladder import MIN_STEPS, Ladder
+from rungwise.sweep.result import SweepResult, Verified, best_split, measured_scores
 from rungwise.sweep.search import Search
 from rungwise.sweep.store import Store
 from rungwise.sweep.trunks import Finished, Trunk, run_rows, table_of
-
-
-class Verified(Record):
-    status: str
-    loss: float | None  # None if the target diverged
-    within_interval: bool
-
-
-class SweepResult(Record):
-    plan: Plan
-    verified: Verified | None  # None unless the target was trained
-    runs: int
-    ladder_flops: float
-    seed_noise: float | None  # standard deviation of the loss between seeds, as a share of it
-    compute_optimal: Allocation | None  # of the target's 6ND, from an IsoFLOP ladder
-    report: Path
 
 
 def write_plan(store: Store, search: Search) -> tuple[Plan, Fit]:
@@ -61,7 +50,9 @@ def write_runs(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     write_whole(path, text.getvalue().encode())
 
 
-def write_result(store: Store, search: Search, plan: Plan, fit: Fit, target: Trial) -> SweepResult:
+def write_result(
+    store: Store, search: Search, plan: Plan, fit: Fit, target: Trial, chance: Mapping[str, float]
+) -> SweepResult:
     widths = search.lattice.ladder.widths
     by_width = {w: [done for done in search.history if done.trunk.width == w] for w in widths}
     spend = [_spend(f"width {w}", by_width[w], search.reason_to_stop(w)) for w in widths]
@@ -76,15 +67,25 @@ def write_result(store: Store, search: Search, plan: Plan, fit: Fit, target: Tri
         spend.append(_spend(TARGET, [done], "trained after the prediction was stored"))
         shown[TARGET] = done
         verified = _verified(plan, done.outcomes[0])
-    best_split = None
-    if fit.loss and search.lattice.ladder.study.ladder.layout == "isoflop":
-        budget = 6 * target.shape.params_non_embedding * target.recipe.tokens
-        best_split = fit.loss.compute_optimal(budget)
     rows, report = run_rows(search.history), store.directory / "report.html"
+    table, sections = table_of(rows), []
+    params, tokens = target.shape.params_non_embedding, target.recipe.tokens
+    split = forecast = None
+    if search.lattice.ladder.study.ladder.layout == "isoflop":
+        split = fit.loss.compute_optimal(6 * params * tokens) if fit.loss else None
+        drawn = loss_and_compute(sweep_scene(fit, table, plan))
+        sections.append(replace(drawn, blocks=[*best_split(split), *drawn.blocks]))
+    if any(name.startswith("acc_") for name in table.extra):
+        try:
+            forecast = _forecast(table, search.lattice.ladder, chance)
+            drawn = downstream_section(forecast)
+        except InputError as refusal:
+            drawn = Section("Downstream", [str(refusal)])
+        sections.append(replace(drawn, blocks=[*measured_scores(verified), *drawn.blocks]))
     write_sweep_report(
         report,
         fit,
-        table_of(rows),
+        table,
         plan,
         spend=spend,
         curves=[curve for label, done in shown.items() for curve in _curves(label, done)],
@@ -94,6 +95,7 @@ def write_result(store: Store, search: Search, plan: Plan, fit: Fit, target: Tri
             if (scale := done.outcomes[-1].noise_scale_tokens)
         ],
         verified=verified.loss if verified else None,
+        decisions=sections,
     )
     return SweepResult(
         plan=plan,
@@ -101,9 +103,18 @@ def write_result(store: Store, search: Search, plan: Plan, fit: Fit, target: Tri
         runs=len(rows),
         ladder_flops=sum(finished.flops for finished in search.history),
         seed_noise=search.seed_noise(),
-        compute_optimal=best_split,
+        compute_optimal=split,
+        downstream=forecast,
         report=report,
     )
+
+
+def _forecast(table: RunTable, ladder: Ladder, chance: Mapping[str, float]) -> Forecast:
+    target = ladder.target_shape
+    if ladder.shapes[0].depth != target.depth:
+        raise InputError("Shallower rungs cannot predict the target's scores. Sweep at its depth.")
+    tokens = ladder.study.target.tokens
+    return forecast_accuracy(table, target.params_non_embedding, tokens, chance=chance)
 
 
 def _plan(fit: Fit, search: Search) -> Plan:
@@ -212,7 +223,7 @@ def _caveats(search: Search, recipe: Estimates) -> list[str]:
 def _verified(plan: Plan, outcome: Outcome) -> Verified:
     predicted, loss = plan.recipe.loss, outcome.loss
     within = predicted is not None and loss is not None and predicted.low <= loss <= predicted.high
-    return Verified(status=outcome.status, loss=loss, within_interval=within)
+    return Verified(status=outcome.status, loss=loss, within_interval=within, scores=outcome.scores)
 
 
 def _spend(label: str, history: list[Finished], note: str) -> Spend:

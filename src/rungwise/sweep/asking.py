@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +13,10 @@ from rungwise.core.errors import InputError
 from rungwise.core.files import sole_writer
 from rungwise.core.records import Record
 from rungwise.core.trial import Outcome, Precision
-from rungwise.sweep.answer import SweepResult
 from rungwise.sweep.execution import TrainerSpec
 from rungwise.sweep.jobs import Job
 from rungwise.sweep.own_trainer import Assignment, reported
+from rungwise.sweep.result import SweepResult
 from rungwise.sweep.run import conduct
 from rungwise.sweep.store import Store
 from rungwise.sweep.study import Study, read_study
@@ -42,7 +42,12 @@ def ask(study: Study | str | Path, out: str | Path, *, verify: bool = False) -> 
 
 
 def tell(
-    out: str | Path, run_id: str, *, loss: float | None = None, diverged: bool = False
+    out: str | Path,
+    run_id: str,
+    *,
+    loss: float | None = None,
+    diverged: bool = False,
+    scores: Mapping[str, float] | None = None,
 ) -> Outcome:
     """Record a run's final validation loss, or that it diverged. Telling it again is harmless."""
     if diverged == (loss is not None):
@@ -60,11 +65,12 @@ def tell(
         result = Store(folder).files(trial).result(trial)
         with FileLock(paths[folder].with_name(".lock")):
             if not result.exists():
-                reported(trial, loss).save(result)
+                reported(trial, loss, scores=scores).save(result)
             outcome = Outcome.load(result)
-        if outcome.loss != loss:
+        if outcome.loss != loss or (scores and scores != outcome.scores):
             raise InputError(
-                f"Run {run_id} is recorded with {outcome.loss or 'a divergence'}, and later runs "
+                f"Run {run_id} is recorded with {outcome.loss or 'a divergence'}"
+                f"{f' and {outcome.scores}' * bool(outcome.scores or scores)}, and later runs "
                 f"may rest on that. If it is wrong, delete {result} and tell again."
             )
     return outcome

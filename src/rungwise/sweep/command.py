@@ -16,11 +16,11 @@ from typing import Any
 
 from rungwise.core.errors import InputError, RunError
 from rungwise.core.files import read_json
-from rungwise.core.trial import Trial
+from rungwise.core.trial import SCORE_NAME, Trial
 from rungwise.sweep.execution import PLACEHOLDER, TrainerSpec
 from rungwise.sweep.family import Family, family
 from rungwise.sweep.jobs import Job, visible_gpus
-from rungwise.sweep.own_trainer import Assignment, reported, unstated
+from rungwise.sweep.own_trainer import Assignment, checked_scores, reported, unstated
 
 _CURVE_POINTS = 200
 _OUT_OF_MEMORY = re.compile(r"out of memory|MemoryError|can't allocate memory|oom.kill", re.I)
@@ -56,7 +56,11 @@ class _Launch:
         with family(self.job.files.directory / ".trainer.lock") as members:
             self._run(self._prepared_words(), members, environment)
         seconds = time.monotonic() - started
-        loss, curve = self._read_result() if "result" in trainer.placeholders else self._read_log()
+        curve, scores = Curve(), dict[str, Any]()
+        if "result" in trainer.placeholders:
+            loss, scores = self._read_result()
+        else:
+            loss, curve = self._read_log()
         caveats = unstated(trainer)
         if trainer.loss == "training":
             caveats.append("The losses are the trainer's training losses, not validation losses.")
@@ -67,7 +71,9 @@ class _Launch:
             self.draft.rename(self.fork)
         # A result's time includes that of the steps it inherited.
         seconds *= trial.recipe.steps / (trial.recipe.steps - self.first_step)
-        outcome = reported(trial, loss, seconds=seconds, curve=curve, caveats=caveats)
+        outcome = reported(
+            trial, loss, seconds=seconds, curve=curve, scores=scores, caveats=caveats
+        )
         outcome.save(self.job.files.result(trial))
         shutil.rmtree(self.source if keeps_fork else self.draft, ignore_errors=True)
 
@@ -133,7 +139,7 @@ class _Launch:
         tell = ["rungwise", "tell", str(self.job.study_directory), self.assignment.id, "--diverged"]
         return f"exited with status {status} (if the run diverged, say so: {shlex.join(tell)})"
 
-    def _read_result(self) -> tuple[float | None, Curve]:
+    def _read_result(self) -> tuple[float | None, dict[str, Any]]:
         try:
             fields = read_json(self.result)
         except InputError as error:
@@ -142,13 +148,15 @@ class _Launch:
         loss: Any = fields.get("loss")
         is_number = type(loss) in (int, float)
         if fields.get("diverged") is True or (is_number and not math.isfinite(loss)):
-            return None, []
+            return None, {}
         if not is_number or loss <= 0:
             raise self._failure(
                 f'wrote {loss!r:.40} as "loss" in {self.result}, where a positive number or '
                 '"diverged": true belongs'
             )
-        return float(loss), []
+        return float(loss), checked_scores(
+            {n: fields[n] for n in filter(SCORE_NAME.fullmatch, fields)}
+        )
 
     def _read_log(self) -> tuple[float | None, Curve]:
         from rungwise.readers.logs import ending  # slow to import

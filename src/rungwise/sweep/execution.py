@@ -97,7 +97,6 @@ class TrainerSpec(Record):
 
     @property
     def resumes(self) -> bool:
-        """Whether a longer run goes on from a shorter one's fork, or pays for every step."""
         return "resume_from" in self.placeholders
 
     def located(self, folder: Path) -> Self:

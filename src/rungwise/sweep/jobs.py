@@ -166,12 +166,12 @@ class _Pulse:
 @contextmanager
 def _beating(job: Job) -> Iterator[_Pulse]:
     pulse, ended, path = _Pulse(), threading.Event(), job.heartbeat_path
-    facts = {"label": job.label, "host": socket.gethostname()}
+    host, tokens = socket.gethostname(), job.trials[-1].recipe.tokens
 
     def beat() -> None:
         while not ended.is_set():
             now = Heartbeat(
-                **facts, tokens_seen=pulse.tokens_seen, tokens=job.trials[-1].recipe.tokens
+                label=job.label, host=host, tokens_seen=pulse.tokens_seen, tokens=tokens
             )
             with suppress(OSError):  # not synced either: a lost beat costs nothing
                 path.parent.mkdir(exist_ok=True)

@@ -97,7 +97,8 @@ class Ladder(Record):
     def trunk_flops(self, width: int) -> float:
         """The longest run, and the decays of the shorter ones."""
         *shorter, longest = self.lengths_of(width)
-        tokens = longest + self.study.training.decay_share * sum(shorter)
+        own_share = self.study.training.decay_share if self.study.shares_trunks else 1
+        tokens = longest + own_share * sum(shorter)
         return tokens * self.shape(width).flops_per_token(self.study.model.seq_len)
 
     def recipe(

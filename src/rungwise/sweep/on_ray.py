@@ -1,5 +1,6 @@
 """One Ray task per trunk. Ray ends the tasks when their coordinator dies."""
 
+import logging
 import uuid
 from concurrent.futures import Future
 from functools import partial
@@ -26,7 +27,7 @@ class RayExecutor:
         self._is_ours = not ray.is_initialized()  # else the caller has connected, and stays so
         try:
             if self._is_ours:
-                ray.init(address=spec.address, log_to_driver=False, logging_level="error")
+                ray.init(address=spec.address, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, ValueError, RuntimeError) as error:
             raise InputError(
                 f"No Ray cluster answers at executor.address = {spec.address!r} ({error}). Start "

@@ -1,7 +1,8 @@
 """What an own trainer is told of a run, and what a study must respect to use one."""
 
 import hashlib
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -10,8 +11,9 @@ from rungwise.core.errors import InputError
 from rungwise.core.recipe import Recipe
 from rungwise.core.records import Record
 from rungwise.core.shape import Shape
-from rungwise.core.trial import Outcome, Trial
+from rungwise.core.trial import SCORE_NAME, Outcome, Trial
 from rungwise.corpus.spec import DataSpec
+from rungwise.corpus.tasks import Tasks
 from rungwise.sweep.execution import TrainerSpec
 from rungwise.sweep.ladder import Ladder
 from rungwise.sweep.study import Study
@@ -70,6 +72,7 @@ def reported(
     *,
     seconds: float = 0.0,
     curve: Sequence[tuple[int, float]] = (),
+    scores: Mapping[str, float] | None = None,
     caveats: Sequence[str] = (),
 ) -> Outcome:
     """A diverged run is charged in full: when it stopped is not known."""
@@ -80,8 +83,21 @@ def reported(
         seconds=seconds,
         tokens_per_second=trial.recipe.tokens / seconds if seconds else 0.0,
         curve=tuple(curve),
+        scores=checked_scores(scores or {}),
         caveats=tuple(caveats),
     )
+
+
+def checked_scores(scores: Mapping[str, Any]) -> dict[str, float]:
+    for name, score in scores.items():
+        if not SCORE_NAME.fullmatch(name):
+            raise InputError(f"{name!r} is no score. Name it acc_TASK, bpb_TASK or nll_TASK.")
+        most = 1 if name.startswith("acc") else math.inf
+        if type(score) is bool or not isinstance(score, int | float) or not 0 <= score <= most:
+            raise InputError(
+                f"{name} is {score!r:.40}. An accuracy lies from 0 to 1, and a loss above 0."
+            )
+    return dict(scores)
 
 
 @dataclass(frozen=True)
@@ -92,11 +108,17 @@ class OwnData:
     vocab: int
     digest: str
     bytes_per_token = None
+    tasks = Tasks()
 
     @classmethod
     def of(cls, spec: DataSpec) -> Self:
         if spec.vocab is None:
             raise InputError("With [trainer], give data.vocab: a run's cost depends on it.")
+        if spec.tasks:
+            raise InputError(
+                "data.tasks is for the built-in trainer. Let yours report acc_TASK and bpb_TASK "
+                "beside its loss."
+            )
         digest = hashlib.sha256()
         for path in map(Path, (*spec.paths, *spec.validation_paths)):
             if not path.exists():

@@ -27,6 +27,7 @@ from rungwise.sweep.own_trainer import (
     require_variants_passed,
     without_silent_mup,
 )
+from rungwise.sweep.price import Price
 from rungwise.sweep.search import Search
 from rungwise.sweep.store import Store
 from rungwise.sweep.study import Study, read_study, write_example_study
@@ -34,14 +35,14 @@ from rungwise.sweep.trunks import Finished, Lattice, Round, Trunk
 from rungwise.sweep.workers import Workers
 
 if TYPE_CHECKING:
-    from rungwise.sweep.answer import SweepResult
+    from rungwise.sweep.result import SweepResult
 
 
 @dataclass(frozen=True, kw_only=True)
 class Listener:
     """Where a sweep reports as it goes."""
 
-    on_ladder: Callable[[Ladder], None] = lambda ladder: None  # before any training
+    on_price: Callable[[Price], None] = lambda price: None  # before any training
     on_message: Callable[[str], None] = lambda sentence: None
     on_progress: Callable[[Sequence[Heartbeat]], None] = lambda running: None
 
@@ -50,11 +51,18 @@ _SILENT = Listener()
 Stored = TypeVar("Stored", Outcome, Round)
 
 
-def price_sweep(study: Study | str | Path, out: str | Path) -> Ladder:
-    """The ladder that `run_sweep` would train. Only the data is prepared, and kept for it."""
+def price_sweep(study: Study | str | Path, out: str | Path) -> Price:
+    """The ladders that `run_sweep` would train. Only the data is prepared, and kept for it."""
+    study = without_silent_mup(study if isinstance(study, Study) else read_study(study))
     store = Store(Path(out))
     with sole_writer(store.directory), Workers() as pool:
-        return _prepare(study, store, pool)[1]
+        if not study.variants:
+            return Price(ladder=_prepare(study, store, pool)[1])
+        ladders = {
+            name: _prepare(own, store.of_variant(name), pool)[1]
+            for name, own in _variant_studies(study, store, pool).items()
+        }
+        return Price(ladder=next(iter(ladders.values())), variants=ladders)
 
 
 def run_sweep(
@@ -93,12 +101,10 @@ def conduct(
     """The whole sweep, in a folder that the caller has locked."""
     study = without_silent_mup(study)
     if study.variants:
-        from rungwise.sweep.variants import compare_sweeps, variant_studies
+        from rungwise.sweep.variants import compare_sweeps
 
-        require_variants_passed(study)
-        studies = variant_studies(study, store, lambda own, at: _prepare(own, Store(at), pool)[1])
         results = {}
-        for name, own in studies.items():
+        for name, own in _variant_studies(study, store, pool).items():
             listener.on_message(f"Variant {name}.")
             results[name] = conduct(
                 own, store.of_variant(name), pool, verify=verify, listener=listener
@@ -106,7 +112,7 @@ def conduct(
         return compare_sweeps(store, results)
     listener.on_message("Preparing the data.")
     corpus, ladder, lattice = _prepare(study, store, pool)
-    listener.on_ladder(ladder)
+    listener.on_price(Price(ladder=ladder))
     if verify:
         corpus.require(study.target.tokens, study.model.seq_len)
     if lattice is None:
@@ -122,7 +128,7 @@ def conduct(
     if not trainer.stored(Trunk(trials=(target,))) and verify:
         listener.on_message(f"The prediction is stored in {store.plan_path}. Training the target.")
         trainer.train_target(target)
-    return write_result(store, search, plan, fit, target)
+    return write_result(store, search, plan, fit, target, corpus.tasks.chance)
 
 
 def run_demo(
@@ -194,10 +200,20 @@ class TrunkTrainer:
         self.pool.run(jobs, self.listener.on_progress, announce, self.listener.on_message)
 
 
+def _variant_studies(study: Study, store: Store, pool: Workers) -> dict[str, Study]:
+    from rungwise.sweep.variants import variant_studies
+
+    require_variants_passed(study)
+    return variant_studies(study, store, lambda own, at: _prepare(own, Store(at), pool)[1])
+
+
 def _prepare(
-    study: Study | str | Path, store: Store, pool: Workers
+    study: Study, store: Store, pool: Workers
 ) -> tuple[Corpus | OwnData, Ladder, Lattice | None]:
-    study = without_silent_mup(study if isinstance(study, Study) else read_study(study))
+    if any(store.directory.glob(f"variants/*/{store.lattice_path.name}")):
+        raise InputError(
+            f"{store.directory} holds a study with variants. List them, or use another folder."
+        )
     corpus = OwnData.of(study.data) if study.trainer else prepare_corpus(study.data, store.tokens)
     model = study.model
     if study.start:
@@ -222,6 +238,7 @@ def _prepare(
         )
     ladder = lattice.ladder if lattice else lay_out(study, shape_of)
     corpus.require(ladder.lengths_tokens[-1], model.seq_len)
+    corpus.tasks.require_fit(model.seq_len)
     if study.trainer:
         require_passed(study.trainer, ladder)
     return corpus, ladder, lattice

@@ -35,7 +35,7 @@ class Status(Record):
     spent_flops: float  # on the ladder's finished runs
     budget_flops: float
     running: tuple[Heartbeat, ...]
-    best: BestRun | None = None
+    best: BestRun | None
     plan: Path | None  # once it is written
     variants: dict[str, "Status"] = Field(default_factory=dict)  # those that have begun
 
@@ -59,6 +59,7 @@ def sweep_status(out: str | Path) -> Status:
         running=tuple(beat for each in variants.values() for beat in each.running),
         plan=plan,
         variants=variants,
+        best=None,
         **{name: sum(getattr(each, name) for each in variants.values()) for name in totals},
     )
 

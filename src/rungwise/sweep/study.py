@@ -129,6 +129,11 @@ class Study(Record):
     trainer: TrainerSpec | None = None
     variants: dict[str, Changes] = Field(default_factory=dict)  # the first is the baseline
 
+    @property
+    def shares_trunks(self) -> bool:
+        """Whether a longer run goes on from a shorter one's fork, or pays for every step."""
+        return self.trainer is None or self.trainer.resumes
+
     def variant(self, name: str) -> Self:
         """The study of one variant alone."""
         tables = {key: dict(getattr(self, key)) | own for key, own in self.variants[name] if own}
@@ -207,6 +212,7 @@ def read_study(path: str | Path) -> Study:
         paths=tuple(map(locate, study.data.paths)),
         validation_paths=tuple(map(locate, study.data.validation_paths)),
         tokenizer=study.data.tokenizer and locate(study.data.tokenizer),
+        tasks={name: locate(file) for name, file in study.data.tasks.items()},
     )
     trainer = study.trainer and study.trainer.located(path.resolve().parent)
     return study.replace(data=data, start=start, trainer=trainer, variants=variants)

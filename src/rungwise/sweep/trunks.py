@@ -11,7 +11,7 @@ from rungwise.core.recipe import Recipe, weight_decay_for
 from rungwise.core.records import Record
 from rungwise.core.runs import RunTable
 from rungwise.core.shape import Shape
-from rungwise.core.trial import Outcome, Precision, Trial
+from rungwise.core.trial import SCORE_NAME, Outcome, Precision, Trial
 from rungwise.sweep.ladder import AnyShape, Ladder
 
 _EXTRA = ("width", "depth", "seed", "active_params", "num_experts", "top_k")
@@ -36,6 +36,7 @@ class Trunk(Record):
     point: Point | None = None  # the target lies off the lattice
     trials: tuple[Trial, ...]  # shortest first
     inherited_steps: int = 0  # from the checkpoint that an earlier round left of this trunk
+    is_shared: bool = True  # False for a trainer that starts every run from scratch
 
     @property
     def width(self) -> int:
@@ -54,7 +55,7 @@ class Trunk(Record):
         made = steps_made or [trial.recipe.steps for trial in self.trials]
         own, inherited = [], self.inherited_steps
         for trial, steps in zip(self.trials, made, strict=True):
-            own.append(max(0, steps - inherited))
+            own.append(max(0, steps - inherited * self.is_shared))
             inherited = min(steps, trial.fork_step)
         return own
 
@@ -130,7 +131,7 @@ class Lattice(Record):
         trials = tuple(
             self.trial(self.ladder.shape(width), recipe, point.replica) for recipe in recipes
         )
-        return Trunk(point=point, trials=trials)
+        return Trunk(point=point, trials=trials, is_shared=self.ladder.study.shares_trunks)
 
     def trial(self, shape: AnyShape, recipe: Recipe, replica: int = 0) -> Trial:
         return Trial(
@@ -168,6 +169,7 @@ def run_row(trial: Trial, outcome: Outcome | None = None) -> dict[str, Any]:
         "status": outcome and outcome.status,
         "seed": trial.seed,
         "trunk": trial.trunk_id,
+        **(outcome.scores if outcome else {}),
     }
 
 
@@ -179,10 +181,12 @@ def table_of(rows: Sequence[dict[str, Any]]) -> RunTable:
     def column(name: str) -> list[Any]:
         return [math.nan if row.get(name) is None else row[name] for row in rows]
 
+    names = dict.fromkeys(name for row in rows for name in row)
+    extra = [name for name in names if name in _EXTRA or SCORE_NAME.fullmatch(name)]
     return RunTable.of(
         params=column("params_non_embedding"),
         params_convention="params_non_embedding",
-        extra={name: np.array(column(name)) for name in _EXTRA if rows and name in rows[0]},
+        extra={name: np.array(column(name)) for name in extra},
         **{
             name: column(name)
             for name in ("tokens", "flops", "lr", "batch_tokens", "weight_decay", "loss", "trunk")

@@ -3,7 +3,9 @@
 import csv
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
+from rungwise.core.display import Part
 from rungwise.core.errors import InputError
 from rungwise.decide.compare import Comparison, compare_variants
 from rungwise.decide.sparsity import SparsityAdvice, best_sparsity
@@ -12,8 +14,9 @@ from rungwise.readers.tables import groups, read_runs
 from rungwise.report.decide.sections import comparison_section, sparsity_section
 from rungwise.report.page import Section, Table, write_page
 from rungwise.report.scene import QUANTITIES
-from rungwise.sweep.answer import SweepResult, write_runs
+from rungwise.sweep.answer import write_runs
 from rungwise.sweep.ladder import Ladder
+from rungwise.sweep.result import SweepResult
 from rungwise.sweep.store import Store
 from rungwise.sweep.study import Budget, Study
 
@@ -26,11 +29,21 @@ class VariantsResult(SweepResult):
     sparsity: SparsityAdvice | None  # where the variants have three numbers of experts
     variants: dict[str, SweepResult]
 
+    def parts(self) -> list[Part]:
+        return [
+            *self.comparison.parts(),
+            *(self.sparsity.parts() if self.sparsity else ()),
+            Part(f"The recipe for {self.chosen}:"),
+            *super().parts(),
+        ]
+
 
 def variant_studies(
     study: Study, store: Store, price: Callable[[Study, Path], Ladder]
 ) -> dict[str, Study]:
     """Each variant's own study: with the baseline's budget, on rungs that all can afford."""
+    if store.lattice_path.exists():
+        raise InputError(f"{store.directory} holds a study without variants. Use another folder.")
     for name in study.variants:
         store.share_tokens_with(store.of_variant(name))
 
@@ -58,7 +71,7 @@ def compare_sweeps(store: Store, results: Mapping[str, SweepResult]) -> Variants
         with store.of_variant(name).runs_path.open(encoding="utf-8") as file:
             rows += [{"variant": name} | row for row in csv.DictReader(file)]
     write_runs(store.runs_path, rows)
-    table = read_runs(store.runs_path).table
+    table = read_runs(store.directory).table
     tables, baseline = groups(table, "variant"), next(iter(results))
     lattice = store.of_variant(baseline).stored_lattice()
     assert lattice
@@ -80,7 +93,7 @@ def compare_sweeps(store: Store, results: Mapping[str, SweepResult]) -> Variants
     results[chosen].plan.save(store.plan_path)
     about = f"Each variant was tuned on the same rungs and budget. plan.json is {chosen}'s."
     write_page(report, " against ".join(results), about, sections)
-    totals = {
+    totals: dict[str, Any] = {
         "runs": len(rows),
         "ladder_flops": sum(result.ladder_flops for result in results.values()),
         "report": report,
