@@ -281,7 +281,7 @@ def test_compiled_gradients_match_eager_ones_at_any_batch(make_trial, make_learn
     compiled.warm_up()
     eager = make_learner(shape)
     with torch.compiler.set_stance("fail_on_recompile"):
-        for count in (2, 5, 40):
+        for count in (1, 2, 5, 40):
             for learner in (compiled, eager):
                 learner.accumulate(random_sequences(count))
         assert compiled.evaluate(random_sequences()) == pytest.approx(

@@ -22,10 +22,12 @@ def orthogonalize(matrices: Tensor, steps: int = 5) -> Tensor:
     a, b, c = NEWTON_SCHULZ
     norms: Tensor = torch.linalg.vector_norm(matrices, dim=(1, 2), keepdim=True)
     x = matrices / norms.clamp(min=1e-7)
+    # The batched kernel is a quarter slower on a lone matrix.
+    x, add_product = (x[0], torch.addmm) if len(x) == 1 else (x, torch.baddbmm)
     for _ in range(steps):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+        x = add_product(x, add_product(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.view(matrices.shape)
 
 
 class Muon(torch.optim.Optimizer):

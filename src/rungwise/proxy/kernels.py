@@ -24,6 +24,7 @@ COMPILE_OPTIONS: dict[str, Any] = {
     "cpp.vec_isa_ok": True,  # spares a trial compilation per instruction set
     "cpp.enable_floating_point_contract_flag": "fast",
 }
+_LONGEST_TO_DOUBLE = 128  # positions: a lone sequence would be compiled anew, which takes longer
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,9 @@ def compiled_kernels() -> Kernels:
     def run_block(
         module: Block, x: Tensor, cos: Tensor, sin: Tensor, mask: Tensor, balance: Tensor | None
     ) -> Tensor:
+        if len(x) == 1 and x.shape[1] <= _LONGEST_TO_DOUBLE:
+            unweighted = None if balance is None else torch.cat([balance, 0 * balance])
+            return run_block(module, torch.cat([x, x]), cos, sin, mask, unweighted)[:1]
         torch._dynamo.maybe_mark_dynamic(x, 0)
         if balance is not None:
             torch._dynamo.maybe_mark_dynamic(balance, 0)

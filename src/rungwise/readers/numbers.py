@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 
@@ -52,6 +53,9 @@ def parse_number(cell: str, *, count: bool = True, decimal_comma: bool = False) 
 
 def parse_numbers(cells: Sequence[str], *, count: bool, decimal_comma: bool) -> Floats:
     """A column's values. Raises ValueError whose argument is the first cell that is no number."""
+    with suppress(ValueError):
+        if not decimal_comma and np.isfinite(plain_column := np.array(cells, np.float64)).all():
+            return plain_column
     values = {}
     for cell in dict.fromkeys(cells):
         try:

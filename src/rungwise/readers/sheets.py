@@ -1,11 +1,13 @@
 """Every table format, brought to one shape: named columns of text, with row numbers."""
 
 import csv
+import gc
 import io
 import json
 import re
 import zipfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -26,6 +28,7 @@ NumberedRows = Iterable[tuple[int, Sequence[str]]]
 MAX_FILE_BYTES = 500_000_000
 MAX_CELLS = 50_000_000
 TAIL_CHARS = 10_000
+_HEAD_CHARS = 2_000_000  # in which the separator is looked for
 HEADER_SEARCH_ROWS = 50
 _SHRINK = "Keep only the rows and the columns that you need."
 FORMATS = "CSV, TSV, xlsx, JSON, JSON Lines or Parquet"
@@ -49,6 +52,19 @@ class Sheet:
         return replace(self, columns=columns, rows=self.rows[keep])
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """Millions of small rows hold no cycles, and scanning them would double the time to read."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+@collector_paused()
 def load_sheet(source: Source, expected: Collection[str] = ()) -> Sheet:
     """Read a file, a study folder or a DataFrame. `expected` names help to find the header."""
     if not isinstance(source, str | Path):
@@ -103,12 +119,12 @@ def _require_few_cells(name: str, rows: int, columns: int) -> None:
 
 
 def _from_delimited(name: str, text: str, expected: set[str]) -> Sheet:
-    def split(delimiter: str) -> Iterator[tuple[int, list[str]]]:
-        lines = io.StringIO(text, newline=None)
+    def split(delimiter: str, end: int | None = None) -> Iterator[tuple[int, list[str]]]:
+        lines = io.StringIO(text[:end], newline=None)
         reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
-        return ((reader.line_num, [cell.strip() for cell in row]) for row in reader)
+        return ((reader.line_num, [*map(str.strip, row)]) for row in reader)
 
-    delimiter = max(",;\t| ", key=lambda mark: _find_header(split(mark), expected)[0])
+    delimiter = max(",;\t| ", key=lambda mark: _find_header(split(mark, _HEAD_CHARS), expected)[0])
     sheet = _below_header(name, list(split(delimiter)), expected)
     last_row = max([*sheet.rows[-1:], *sheet.ragged[-1:]], default=0)
     if ends_torn(text[-TAIL_CHARS:]) and last_row in sheet.rows[-1:]:

@@ -17,7 +17,7 @@ from rungwise.readers.logs.states import read_outcome, read_trainer_state
 from rungwise.readers.logs.stitch import stitch
 from rungwise.readers.logs.tabular import read_table
 from rungwise.readers.logs.text import read_text
-from rungwise.readers.sheets import TAIL_CHARS, ends_torn
+from rungwise.readers.sheets import TAIL_CHARS, collector_paused, ends_torn
 
 MAX_LOG_BYTES = 4_000_000_000
 _EVENT_FILES = "*tfevents*"
@@ -25,6 +25,7 @@ _NAMED_BY_FOLDER = (_EVENT_FILES, "trainer_state.json", "result.json")
 _IN_A_FOLDER = (_NAMED_BY_FOLDER, ("*.log", "*.out", "log*.txt"), ("*.csv", "*.jsonl"))
 
 
+@collector_paused()
 def read_logs(*paths: str | Path, loss: str | None = None, separate: bool = False) -> list[RunLog]:
     """The runs in these files and folders, with their restarts joined.
 

@@ -1,7 +1,8 @@
 """Logs that are one JSON object: the Hugging Face Trainer's state, and rungwise's own result."""
 
 from collections import Counter
-from itertools import chain
+from itertools import chain, compress
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -49,8 +50,9 @@ def read_trainer_state(state: dict[str, Any], name: str, source: str, loss: str 
 
 
 def _column(history: list[dict[str, Any]], key: str) -> tuple[Indices, Floats]:
-    rows = [row for row, entry in enumerate(history) if key in entry]
-    return np.array(rows), np.array([history[row][key] for row in rows], dtype=np.float64)
+    has_key = [key in entry for entry in history]
+    values = map(itemgetter(key), compress(history, has_key))
+    return np.flatnonzero(has_key), np.array([*values], dtype=np.float64)
 
 
 def read_outcome(fields: dict[str, Any], name: str, source: str) -> Records:
