@@ -147,7 +147,8 @@ def test_a_config_is_shrunk_to_rungs_of_one_block(study, tmp_path):
     config = {"model_type": "llama", "intermediate_size": 96, "vocab_size": 320, **sizes}
     (tmp_path / "config.json").write_text(json.dumps(config))
     text = study.read_text().replace("depth = 1\nhead_size = 8", 'source = "config.json"')
-    text = text.replace("width = 48\n", "").replace("target_runs = 4", "target_runs = 2.6")
+    text = text.replace("width = 48\n", "").replace("target_runs = 4", "target_runs = 1.3")
+    text = text.replace("longest_tokens = 4096", "longest_tokens = 2048\nlengths = 2")
     result = sweep_in_process(tmp_path, text + 'depth = 1\n[training]\noptimizer = "muon"\n')
     plan = result.plan
     assert plan.target.params == 2 * 320 * 48 + 2 * (10 * 48**2 + 2 * 48) + 48

@@ -122,6 +122,9 @@ def _recipes(results: Mapping[str, SweepResult]) -> Section:
         return [*cells, show(verified.loss) if verified.loss else "diverged"]
 
     header = "variant", "rate", "batch in tokens", "weight decay", "predicted loss", "measured loss"
-    caption = "With 90% intervals. The evidence for each is in variants/NAME/report.html."
+    caption = (
+        "With 90% intervals. Each loss is extrapolated on its own, so compare by the multipliers "
+        "above. The evidence for each recipe is in variants/NAME/report.html."
+    )
     rows = [row(*item) for item in results.items()]
     return Section("Recipes at the target", [Table(header, rows, caption)])
