@@ -187,9 +187,9 @@ def _trends(scene: Scene, quantities: Iterable[str]) -> list[Block]:
     )
 
 
-def loss_and_compute(scene: Scene) -> Section:
+def loss_and_compute(scene: Scene, *, by_tokens: bool = True) -> Section:
     law = scene.fit.loss
-    figures = [trends.trend_figure(scene, "loss")] if law and not law.frontier else []
+    figures = [trends.trend_figure(scene, "loss")] if by_tokens and law and not law.frontier else []
     figures += trends.frontier_figures(scene)
     caption = "Dots are the best run of each cell, lines the fitted law, and bands 90% intervals."
     if isoflop := trends.isoflop_figure(scene):

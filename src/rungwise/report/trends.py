@@ -234,7 +234,7 @@ def isoflop_figure(scene: Scene) -> Figure | None:
     budget = cluster(runs.flops, SAME_BUDGET)
     counts = np.bincount(budget)
     shared = np.flatnonzero(counts >= max(FEWEST_SIZES_PER_BUDGET, counts.max(initial=0) / 3))
-    if not (law := scene.fit.loss) or len(shared) < 2:
+    if not scene.fit.loss or len(shared) < 2:
         return None
     figure, (axes,) = new_figure()
     shown = spread(shared, MOST_BUDGETS)
@@ -242,12 +242,15 @@ def isoflop_figure(scene: Scene) -> Figure | None:
         own = runs.take(np.array(spread(np.flatnonzero(budget == picked), 30)))
         label = plain_number(float(f"{np.median(own.flops):.2g}"))
         axes.plot(own.params, own.loss, "o", ms=3.5, mew=0, color=colour, label=label)
-        flops = float(np.median(6 * own.params * own.tokens))
-        sizes = np.geomspace(own.params.min(), own.params.max(), 15)
-        line = _predicted(scene, "loss", sizes, flops / (6 * sizes))[0]
+        # The table's FLOPs may count more than 6ND, by a share that changes with size.
+        own = own.take(np.argsort(own.params))
+        counted = own.flops / (own.params * own.tokens)
+        sizes = np.geomspace(own.params[0], own.params[-1], 40)
+        factors = np.exp(np.interp(np.log(sizes), np.log(own.params), np.log(counted)))
+        line = _predicted(scene, "loss", sizes, np.median(own.flops) / (factors * sizes))[0]
         axes.plot(sizes, line, lw=1.1, color=colour)
-        if split := law.compute_optimal(flops):
-            axes.plot(split.params.value, split.loss.value, "D", ms=4, color=style.ORANGE, zorder=4)
+        if 0 < (best := int(np.argmin(line))) < len(sizes) - 1:
+            axes.plot(sizes[best], line[best], "D", ms=4, color=style.ORANGE, zorder=4)
     log_axis(axes, "x", "size N", format_count)
     _frame_losses(axes, scene, runs.loss[np.isin(budget, shown)])
     axes.set_title("Loss at equal FLOPs")

@@ -73,7 +73,7 @@ def write_result(
     split = forecast = None
     if search.lattice.ladder.study.ladder.layout == "isoflop":
         split = fit.loss.compute_optimal(6 * params * tokens) if fit.loss else None
-        drawn = loss_and_compute(sweep_scene(fit, table, plan))
+        drawn = loss_and_compute(sweep_scene(fit, table, plan), by_tokens=False)
         sections.append(replace(drawn, blocks=[*best_split(split), *drawn.blocks]))
     if any(name.startswith("acc_") for name in table.extra):
         try:

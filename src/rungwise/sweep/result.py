@@ -64,7 +64,8 @@ def best_split(split: Allocation | None) -> list[str]:
     )
     return [
         f"The target's compute, 6ND = {split.flops:.2g} FLOPs, is best spent on {params} "
-        f"non-embedding parameters and {tokens} tokens (90% intervals)."
+        f"non-embedding parameters and {tokens} tokens (90% intervals). 6ND leaves out the head "
+        "and attention, which favour a wider model."
     ]
 
 
