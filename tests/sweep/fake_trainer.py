@@ -13,6 +13,8 @@ width, lr, batch, decay, steps, seed = (
 )
 with open("launches", "a") as launches:
     print(*sys.argv[1:], file=launches)
+if "on_cpus" in given:
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == ""
 
 
 def act_out(fault):

@@ -6,6 +6,8 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 
 import psutil
@@ -22,6 +24,7 @@ from rungwise.sweep.jobs import Job
 from rungwise.sweep.on_local import free_slot
 from rungwise.sweep.run import Listener, run_sweep
 from rungwise.sweep.study import Architecture
+from rungwise.sweep.workers import Workers
 
 
 @pytest.fixture
@@ -46,6 +49,7 @@ def ray_cluster(monkeypatch):
 def test_ray_gives_the_local_plan_through_a_kill_and_a_lost_node(ray_cluster, fake, untroubled):
     cluster, address = ray_cluster
     fake.edit("workers = 2", f'kind = "ray"\naddress = "{address}"\ngpus = 0')
+    fake.edit('"seed={seed}"', '"seed={seed}", "on_cpus=yes"')
     fake.fault("hang")
     sweep = fake.start()
     fake.wait_until(lambda: len(fake.lines("hanging")) == 4 or sweep.poll() is not None)
@@ -78,8 +82,9 @@ SLURM = {
 cat "$1" >> "$JOBS/scripts"
 setsid sh -c 'touch "$JOBS/$$.id"; echo Submitted batch job $$; SLURM_JOB_ID=$$ exec bash -c "$(
     cat "$0")" > /dev/null 2>&1' "$1" &""",
-    "srun": 'shift 3; exec "$@"',
-    "squeue": """cd "$JOBS"
+    "srun": """[ "$SRUN_CPUS_PER_TASK" = 1 ] && [ -z "$SLURM_CPU_BIND_LIST" ] || exit 1
+shift 3; exec "$@" """,
+    "squeue": """cd "$JOBS"; [ -z "$SQUEUE_PARTITION" ] || exit 0
 for id in *.id; do grep -qs '^State:.[RSD]' "/proc/${id%.id}/status" && echo "${id%.id}"; done
 exit 0""",
 }
@@ -93,8 +98,12 @@ def slurm(fake, monkeypatch):
         (jobs / name).chmod(0o755)
     monkeypatch.setenv("PATH", f"{jobs}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("JOBS", str(jobs))
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", "1")  # as sbatch sets it
+    monkeypatch.setenv("SLURM_CPU_BIND_LIST", "0x8")
+    monkeypatch.setenv("SQUEUE_PARTITION", "other")
     monkeypatch.setattr(on_slurm, "QUEUE_SECONDS", 0.2)
     fake.edit("workers = 2", 'kind = "slurm"\ngpus = 0\nsbatch = { account = "a b; c" }')
+    fake.edit('"seed={seed}"', '"seed={seed}", "on_cpus=yes"')
     return jobs
 
 
@@ -181,6 +190,27 @@ def test_only_small_trials_share_a_gpu_or_a_slurm_job():
     jobs = [job_of(width) for width in (1024, 1024, 128, 128, 128, 64)]
     packed = on_slurm.packs(jobs, most_flops=2 * jobs[2].trials[0].flops)
     assert list(map(len, packed)) == [1, 1, 2, 1, 1]
+
+
+def test_a_trunk_that_waits_in_an_advancing_pack_is_not_given_up(tmp_path):
+    jobs = [replace(job_of(64), files=TrunkFiles(tmp_path / str(n))) for n in range(5)]
+
+    class OneTrunkPerTimeLimit:
+        def start(self, waiting):
+            first = min(waiting, key=lambda job: job.files.directory)
+            first.files.directory.mkdir()
+            (result := first.files.result(first.trials[0])).touch()
+            os.utime(result, (0, 10 - len(waiting)))
+            (future := Future()).set_exception(RunError("time limit"))
+            return {future: list(waiting)}
+
+        def poll(self):
+            pass
+
+    with Workers() as pool:
+        pool._executor = OneTrunkPerTimeLimit()
+        pool.run(jobs)
+    assert all(job.is_finished for job in jobs)
 
 
 @given(st.lists(st.sampled_from([(1, 1), (1, 2), (1, 3), (1, 4), (2, 1), (4, 1), None])))

@@ -7,6 +7,8 @@ import shutil
 
 import pytest
 
+from rungwise.core.errors import InputError
+from rungwise.sweep.asking import ask
 from rungwise.sweep.run import price_sweep, run_sweep
 from rungwise.sweep.status import sweep_status
 
@@ -27,8 +29,23 @@ def test_variants_get_equal_budgets_and_the_better_one_wins(fake, cli):
     launches = fake.lines("launches")
     assert run_sweep(fake.path, fake.out).plan == result.plan
     assert fake.lines("launches") == launches
+    assert not (fake.out / "earlier").exists()
+    answer = fake.answer()
+    fake.edit("target_runs = 4", "target_runs = 5")
+    run_sweep(fake.path, fake.out)
+    assert (fake.out / "earlier/1/runs.csv").read_text() == answer[0] != fake.answer()[0]
+    assert (fake.out / "earlier/1/plan.json").read_text() == answer[1]
     fake.path.write_text(plain)
     assert "with variants" in cli("sweep", fake.path, "--out", fake.out).stderr
+
+
+def test_variants_resume_with_a_rounded_length_and_are_checked_first(fake):
+    text = fake.path.read_text().replace("4096", "4100").replace("runs = 4", "runs = 6")
+    fake.path.write_text(text[: text.index("[trainer]")] + "[variants.a]\n[variants.b]\n")
+    assert ask(fake.path, fake.out) == ask(fake.path, fake.out)
+    fake.edit("[variants.b]", '[variants.b]\ntraining.parametrization = "mup"')
+    with pytest.raises(InputError, match="not known to apply"):
+        ask(fake.path, fake.out)
 
 
 def test_an_isoflop_ladder_gives_the_best_split_and_scores_a_forecast(fake):

@@ -65,7 +65,8 @@ class Job:
 
     @property
     def is_finished(self) -> bool:
-        return all(self.files.result(trial).exists() for trial in self.trials)
+        stored = names_in(self.files.directory)
+        return all(self.files.result(trial).name in stored for trial in self.trials)
 
     def threads(self, cores: int) -> int:
         step_flops = self.trials[0].flops // self.trials[0].recipe.steps
@@ -100,6 +101,16 @@ class Heartbeat(Record):
             if time.time() - path.stat().st_mtime < _STALE_SECONDS:
                 return cls.load(path)
         return None
+
+
+def names_in(folder: Path) -> set[str]:
+    """Listed, because NFS remembers for up to a minute that a file it was asked for is missing."""
+    return {path.name for path in folder.glob("*")}
+
+
+def hide_gpus() -> None:
+    """Neither Ray nor every Slurm site hides those that were not asked for."""
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 def describe_hardware(*, with_torch: bool) -> Hardware:

@@ -3,9 +3,11 @@
 Each has a pool of its own, because in a shared pool one death fails the healthy workers too.
 """
 
+import gc
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
@@ -70,7 +72,7 @@ class LocalExecutor:
             if len(claims) >= most or (slot := free_slot(claim, claims, devices)) is None:
                 break
             threads = job.threads(min(most, _cores()))
-            work = partial(run_job, job, slot=slot, threads=threads, compile=self._compile)
+            work = partial(_run_and_release, job, slot=slot, threads=threads, compile=self._compile)
             future = self._submit(slot, work)
             self._busy[slot], started[future] = (future, claim), [job]
         return started
@@ -130,6 +132,16 @@ def _start_worker(lifeline: Connection) -> None:
 
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # the coordinator answers Ctrl-C
     threading.Thread(target=end_with_coordinator, daemon=True).start()
+
+
+def _run_and_release(job: Job, **options: Any) -> Failure | None:
+    """An idle worker's cache would take GPU memory from a run that is meant to be alone."""
+    failure = run_job(job, **options)
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()
+        with suppress(RuntimeError):  # a device in error must not hide the job's own failure
+            torch.cuda.empty_cache()
+    return failure
 
 
 def _call(function: str, *arguments: object) -> Any:

@@ -13,7 +13,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rungwise.core.errors import InputError, RunError
 from rungwise.sweep.execution import ExecutorSpec
-from rungwise.sweep.jobs import Failure, Hardware, Job, describe_hardware, run_job
+from rungwise.sweep.jobs import Failure, Hardware, Job, describe_hardware, hide_gpus, run_job
 
 
 class RayExecutor:
@@ -25,6 +25,11 @@ class RayExecutor:
         self._tasks: dict[Future[Failure | None], Any] = {}
         self._hardware: Hardware | None = None
         self._is_ours = not ray.is_initialized()  # else the caller has connected, and stays so
+        if self._is_ours and spec.address in ("local", "auto"):
+            raise InputError(
+                f"With executor.address = {spec.address!r}, Ray would start a cluster or search "
+                'for one. Give the address of a running cluster, such as "head:6379".'
+            )
         try:
             if self._is_ours:
                 ray.init(address=spec.address, log_to_driver=False, logging_level=logging.ERROR)
@@ -34,7 +39,8 @@ class RayExecutor:
                 "it, or correct the address."
             ) from None
         # A process cannot leave its GPU, so it serves one task. On CPUs it keeps what it compiled.
-        self._remote = ray.remote(max_retries=0, max_calls=1 if spec.gpus else 0)(_call)
+        remote = ray.remote(max_retries=0, max_calls=1 if spec.gpus else 0)
+        self._remote = remote(_call if spec.gpus else _call_on_cpus)
 
     def hardware(self) -> Hardware:
         if self._hardware is None:
@@ -113,4 +119,9 @@ def _answer(task: Any) -> Any:
 
 
 def _call(work: Any) -> Any:
+    return work()
+
+
+def _call_on_cpus(work: Any) -> Any:
+    hide_gpus()
     return work()

@@ -4,6 +4,7 @@ Whether a job lives is asked of squeue: submitit asks sacct, which needs an acco
 A job answers in JSON, so that nothing in a study's folder is ever unpickled by a coordinator.
 """
 
+import os
 import signal
 import subprocess
 import time
@@ -21,12 +22,16 @@ from submitit.core.utils import FailedJobError
 from rungwise.core.errors import InputError, RunError
 from rungwise.core.records import Record
 from rungwise.sweep.execution import ExecutorSpec
-from rungwise.sweep.jobs import Failure, Hardware, Job, describe_hardware
+from rungwise.sweep.jobs import Failure, Hardware, Job, describe_hardware, hide_gpus, names_in
 from rungwise.sweep.workers import Workers
 
 QUEUE_SECONDS = 30.0  # between two questions to the controller, which a whole site shares
 _PACK_FLOPS = {1: 10**17, 0: 10**14}  # by GPUs per process: some minutes of work
 _CPUS = {1: 4, 0: 1}
+_SETUP = [
+    'export SRUN_CPUS_PER_TASK="$SLURM_CPUS_PER_TASK"',  # Slurm 22.05 and 23.02 do not pass it on
+    'unset "${!SLURM_CPU_BIND@}"',  # the cores of a job from which the sweep was started
+]
 
 
 class _Submitted(Record):
@@ -99,10 +104,12 @@ class SlurmExecutor:
     def poll(self) -> None:
         queued = self._queue()  # first, so that a job which ends just now has its answer read
         for future, submitted in list(self._open.items()):
-            if (path := self._folder / submitted.answer).exists():
+            path = self._folder / submitted.answer
+            is_gone = queued is not None and submitted.job_id not in queued
+            if path.exists() or (is_gone and path.name in names_in(self._folder)):
                 answer = _Answer.load(path)
                 future.set_result(answer.hardware or answer.failure)
-            elif queued is not None and submitted.job_id not in queued:
+            elif is_gone:
                 future.set_exception(RunError(f"see {self._log(submitted)}"))
             else:
                 continue
@@ -117,7 +124,9 @@ class SlurmExecutor:
             return None
         self._asked_at = time.monotonic()
         query = ["squeue", "--me", "--all", "--noheader", "--format=%i"]
-        listed = subprocess.run(query, capture_output=True, text=True)
+        # A filter such as SQUEUE_PARTITION would make living jobs look lost.
+        plain = {key: value for key, value in os.environ.items() if not key.startswith("SQUEUE_")}
+        listed = subprocess.run(query, capture_output=True, text=True, env=plain)
         return None if listed.returncode else set(listed.stdout.split())
 
     def _submit(
@@ -135,10 +144,11 @@ class SlurmExecutor:
             gpus_per_node=None if "gres" in own else spec.gpus * processes or None,
             stderr_to_stdout=True,
             wckey=None,
+            setup=_SETUP,
             additional_parameters=own,
         )
         try:
-            job = executor.submit(_answer, work, self._folder / answer)
+            job = executor.submit(_answer, work, self._folder / answer, spec.gpus)
         except FailedJobError as error:
             raise InputError(
                 f"Slurm refused a job: {str(error).strip()}\nCheck partition, minutes, cpus, gpus "
@@ -180,10 +190,12 @@ def packs(jobs: Sequence[Job], most_flops: float) -> list[list[Job]]:
 # What follows runs on the nodes.
 
 
-def _answer(work: Callable[[], _Answer], path: Path) -> None:
+def _answer(work: Callable[[], _Answer], path: Path, gpus: int) -> None:
     # submitit would outlast scancel, and requeue on its own. Retries are the coordinator's.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.signal(signal.SIGUSR2, signal.SIG_IGN)
+    if not gpus:
+        hide_gpus()
     work().save(path)
 
 

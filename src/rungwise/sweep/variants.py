@@ -16,6 +16,7 @@ from rungwise.report.page import Section, Table, write_page
 from rungwise.report.scene import QUANTITIES
 from rungwise.sweep.answer import write_runs
 from rungwise.sweep.ladder import Ladder
+from rungwise.sweep.own_trainer import without_silent_mup
 from rungwise.sweep.result import SweepResult
 from rungwise.sweep.store import Store
 from rungwise.sweep.study import Budget, Study
@@ -57,10 +58,13 @@ def variant_studies(
         key=lambda ladder: (ladder.widths[-1], ladder.lengths_tokens[-1]),
     )
     rungs = study.ladder.replace(
-        widths=None if study.start else smallest.widths, longest_tokens=smallest.lengths_tokens[-1]
+        widths=None if study.start else smallest.widths,
+        # As stated, not as rounded: on resuming, the difference would pass for an extension.
+        longest_tokens=study.ladder.longest_tokens or smallest.lengths_tokens[-1],
     )
     return {
-        name: study.variant(name).replace(budget=budget, ladder=rungs) for name in study.variants
+        name: without_silent_mup(study.variant(name)).replace(budget=budget, ladder=rungs)
+        for name in study.variants
     }
 
 
@@ -70,6 +74,7 @@ def compare_sweeps(store: Store, results: Mapping[str, SweepResult]) -> Variants
     for name in results:
         with store.of_variant(name).runs_path.open(encoding="utf-8") as file:
             rows += [{"variant": name} | row for row in csv.DictReader(file)]
+    _set_outdated_aside(store, len(rows))
     write_runs(store.runs_path, rows)
     table = read_runs(store.directory).table
     tables, baseline = groups(table, "variant"), next(iter(results))
@@ -105,6 +110,20 @@ def compare_sweeps(store: Store, results: Mapping[str, SweepResult]) -> Variants
         sparsity=sparsity,
         variants=dict(results),
     )
+
+
+def _set_outdated_aside(store: Store, runs: int) -> None:
+    """The answer from before an extension. Its runs move last, so that a kill splits nothing."""
+    if not store.runs_path.exists():
+        return
+    with store.runs_path.open(encoding="utf-8") as file:
+        if sum(1 for _ in csv.DictReader(file)) == runs:
+            return
+    number = len(list(store.directory.glob(f"earlier/*/{store.runs_path.name}"))) + 1
+    (earlier := store.directory / "earlier" / str(number)).mkdir(parents=True, exist_ok=True)
+    for path in (store.plan_path, store.directory / "report.html", store.runs_path):
+        if path.exists():
+            path.replace(earlier / path.name)
 
 
 def _recipes(results: Mapping[str, SweepResult]) -> Section:

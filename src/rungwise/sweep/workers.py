@@ -109,10 +109,11 @@ class Workers:
                 running |= started
             self._executor.poll()
             for future in wait(running, _POLL_SECONDS, FIRST_COMPLETED).done:
-                for job in running.pop(future):
+                pack = running.pop(future)
+                for job in pack:
                     if job.is_finished:
                         on_done(job)
-                    elif isinstance(verdict := retries.judge(job, future), Job):
+                    elif isinstance(verdict := retries.judge(job, pack, future), Job):
                         on_message(f"  {job.label}: interrupted, and started again.")
                         waiting.insert(0, verdict)
                     else:
@@ -131,13 +132,14 @@ class _Retries:
     def __init__(self) -> None:
         self._losses = Counter[tuple[Path, float]]()
 
-    def judge(self, job: Job, future: Future[Failure | None]) -> Job | Exception:
+    def judge(self, job: Job, pack: list[Job], future: Future[Failure | None]) -> Job | Exception:
         """The job to start in place of this unfinished one, or why to give up."""
         lost = future.exception()
         failure = None if lost else future.result()
         if failure is None:
             # A run that outlasts a cluster's time limit loses many workers, and still advances.
-            state = job.files.directory, _last_stored(job)
+            # So does a pack, while this trunk waits for its turn.
+            state = job.files.directory, max(map(_last_stored, pack))
             self._losses[state] += 1
             if self._losses[state] < ATTEMPTS:
                 return job
