@@ -249,7 +249,8 @@ def _with_mended_command(lattice: Lattice, study: Study, store: Store) -> Lattic
     begun = lattice.ladder.study
     if not (begun.trainer and begun.trainer.command and study.trainer):
         return lattice
-    if any(any(store.directory.glob(made)) for made in ("trunks/*/*.json", "slurm/*.job")):
+    jobs = "../../slurm/*.job" if store.directory.parent.name == "variants" else "slurm/*.job"
+    if any(any(store.directory.glob(made)) for made in ("trunks/*/*.json", jobs)):
         return lattice
     ladder = lattice.ladder.replace(study=begun.replace(trainer=study.trainer))
     return lattice.replace(ladder=ladder)
