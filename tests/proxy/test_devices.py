@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from rungwise.nn.guard import step_if
 from rungwise.proxy import loop, readiness
 from rungwise.proxy.checkpoint import Checkpoint
 from rungwise.proxy.decoder_learner import DecoderLearner
@@ -15,6 +16,7 @@ from rungwise.proxy.gpu import Graphed, find_knee, measure_micro_batch
 from rungwise.proxy.kernels import Kernels
 from rungwise.proxy.loop import LoopOptions, train_trial
 from rungwise.proxy.onednn import onednn_products
+from rungwise.proxy.optimizer import squared_norm
 
 CPU = torch.device("cpu")
 EAGER = LoopOptions(device=CPU, compile=False)
@@ -126,3 +128,18 @@ def test_onednn_takes_the_large_fp32_products_and_then_leaves(make_trial):
     expected, afterwards = gradient_and_products()
     assert (products, afterwards) == (3 * (4 + 1), 0)
     torch.testing.assert_close(gradient, expected)
+
+
+def test_a_gradient_too_long_for_one_dot_has_the_same_norm(monkeypatch):
+    monkeypatch.setattr("rungwise.proxy.optimizer.LONGEST_DOT", 4)
+    assert squared_norm(torch.arange(10.0)) == 285
+
+
+def test_a_skipped_first_step_leaves_fused_sgd_no_momentum(monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", lambda like: torch.full_like(like, torch.nan))
+    weight = torch.ones(3)
+    weight.grad = torch.ones(3)
+    optimizer = torch.optim.SGD([weight], lr=0.5, momentum=0.9, fused=True)
+    for admitted in (False, True):
+        step_if(optimizer, torch.tensor(admitted))
+    assert weight.tolist() == [0.5] * 3

@@ -7,6 +7,7 @@ import torch
 from rungwise.core.errors import InputError
 from rungwise.corpus.prepare import prepare_corpus
 from rungwise.corpus.spec import DataSpec
+from rungwise.corpus.tasks import Question, Tasks
 from rungwise.proxy.readiness import LoopOptions, ready_learner
 from rungwise.proxy.scoring import task_scores
 
@@ -66,3 +67,17 @@ def test_a_faulty_task_is_refused(corpus, text_file, tmp_path, line, fault):
     (path := tmp_path / "t.jsonl").write_text(line)
     with pytest.raises(InputError, match=fault):
         with_task(corpus, text_file, path).tasks.require_fit(16)
+
+
+def test_a_large_micro_batch_does_not_enlarge_the_logits(make_trial, monkeypatch):
+    options = LoopOptions(device=torch.device("cpu"), compile=False)
+    learner, sizes = ready_learner(make_trial(), None, options, 2**16), []
+
+    def logits(tokens):
+        sizes.append(tokens.numel())
+        return torch.zeros(*tokens.shape, 320)
+
+    monkeypatch.setattr(learner, "logits", logits)
+    question = Question(context=(1,) * 16, choices=((2,), (3,)), choice_bytes=(1, 1), answer=0)
+    task_scores(learner, Tasks(questions={"t": (question,) * 100}))
+    assert sizes == [2048, 1152]

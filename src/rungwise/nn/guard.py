@@ -94,16 +94,23 @@ def step_if(optimizer: torch.optim.Optimizer, admitted: bool | Tensor) -> None:
         if admitted:
             optimizer.step()
     elif getattr(optimizer, "_step_supports_amp_scaling", False):
+        is_first = not optimizer.state
         vars(optimizer)["found_inf"] = (~admitted).float()  # as GradScaler does
         optimizer.step()
         del vars(optimizer)["found_inf"]
+        if is_first:  # if it skips, fused SGD leaves its new momentum uninitialized
+            for slots in optimizer.state.values():
+                _clear_unless(admitted, slots.get("momentum_buffer"))
     else:
-        refused = ~admitted
         for group in optimizer.param_groups:
             for weight in group["params"]:
-                if (gradient := weight.grad) is not None:
-                    getattr(gradient, "_local_tensor", gradient).masked_fill_(refused, 0)
+                _clear_unless(admitted, weight.grad)
         optimizer.step()
+
+
+def _clear_unless(admitted: Tensor, tensor: Tensor | None) -> None:
+    if tensor is not None:
+        getattr(tensor, "_local_tensor", tensor).masked_fill_(~admitted, 0)
 
 
 class Guard:

@@ -1,7 +1,7 @@
 """The built-in decoder's step: bf16 working weights, compiled blocks and a chunked head."""
 
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 from unittest.mock import patch
 
@@ -50,9 +50,12 @@ class DecoderLearner(Learner):
         self.optimizer = FlatOptimizer(self._groups(), recipe, self.dtype, stacked)
         self._head_loss = HeadLoss(self.dtype, recipe.z_loss, kernels.softmax)
         self._kernels = kernels
-        # The loss itself adds up the head's gradient.
+
+    @cached_property  # on first use, or it would keep alive the whole weights that FSDP replaces
+    def _body(self) -> list[nn.Parameter]:
+        """The loss itself adds up the head's gradient."""
         named = self.model.named_parameters()
-        self._body = [weight for name, weight in named if weight.requires_grad and name != "head"]
+        return [weight for name, weight in named if weight.requires_grad and name != "head"]
 
     def _groups(self) -> list[Group]:
         recipe, by_role = self.trial.recipe, dict[Role, list[nn.Parameter]]()

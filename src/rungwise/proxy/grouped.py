@@ -1,7 +1,7 @@
 """Sorting tokens by expert, and one matrix product per expert on the sorted rows.
 
 These are custom operators: the compiler sees only their sizes, which do not depend on the routing.
-No count is read back to the host.
+No count is read back to the host here; on a GPU without a grouped kernel, torch does that itself.
 """
 
 import torch

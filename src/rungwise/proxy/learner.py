@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from rungwise.core.trial import Trial
 from rungwise.proxy.kernels import rough_exponentials
-from rungwise.proxy.optimizer import FlatOptimizer
+from rungwise.proxy.optimizer import FlatOptimizer, squared_norm
 from rungwise.proxy.team import Team
 
 MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
@@ -82,7 +82,7 @@ class Learner(ABC):
     def combine(self, loss: Tensor) -> tuple[Tensor, Tensor]:
         """After `accumulate`: the whole batch's loss and gradient norm, the same on all ranks."""
         gradient = self.team.add_up(self.optimizer.gradient)
-        return self.team.add_up(loss), gradient.dot(gradient).sqrt()
+        return self.team.add_up(loss), squared_norm(gradient).sqrt()
 
     def accumulate_with_noise(self, sequences: Tensor) -> tuple[Tensor, Tensor | None]:
         """`accumulate`, and a `NoiseSample` but for its last number, if the batch has parts."""
@@ -96,7 +96,7 @@ class Learner(ABC):
         for part, shares in self._split(sequences, size):
             before = gradient.clone()
             losses.append((self.replay or self.add_gradient)(part, shares))
-            part_squares += before.sub_(gradient).dot(before)
+            part_squares += squared_norm(before.sub_(gradient))
             part_shares.append(shares.sum())
         if self._ranks_are_parts:
             share_squares = self.team.add_up(torch.stack(part_shares).square().sum())

@@ -12,6 +12,13 @@ from rungwise.nn.lion import Lion, Sgdw
 from rungwise.nn.muon import Muon
 
 Group = dict[str, Any]  # a torch parameter group
+LONGEST_DOT = 2**30  # cuBLAS counts elements in 32 bits
+
+
+def squared_norm(flat: Tensor) -> Tensor:
+    first, *others = (part.dot(part) for part in flat.split(LONGEST_DOT))
+    total: Tensor = sum(others, first)
+    return total
 
 
 class FlatOptimizer:
@@ -66,7 +73,7 @@ class FlatOptimizer:
     ) -> None:
         """Clip, update the masters if `admitted`, and clear the gradients."""
         if self._clip_norm:
-            norm = self.gradient.dot(self.gradient).sqrt() if norm is None else norm
+            norm = squared_norm(self.gradient).sqrt() if norm is None else norm
             self.gradient.mul_((self._clip_norm / (norm + 1e-6)).clamp(max=1))
         for group in self._optimizer.param_groups:
             group["lr"] = group["peak_lr"] * lr_factor

@@ -11,6 +11,8 @@ from torch.nn.utils.rnn import pad_sequence
 from rungwise.corpus.tasks import Question, Tasks
 from rungwise.proxy.learner import Learner
 
+MOST_TOKENS = 2048  # per pass: unlike training, scoring holds all of their logits at once
+
 
 def task_scores(learner: Learner, tasks: Tasks) -> dict[str, float]:
     """As the columns of a run table: acc_TASK, and bpb_TASK in bits per byte."""
@@ -34,9 +36,10 @@ def _choice_losses(learner: Learner, questions: Sequence[Question]) -> np.ndarra
     ends = torch.tensor([len(row) - 1 for row in rows])
     starts = ends - torch.tensor([len(ids) for one in questions for ids in one.choices])
     losses, waiting = torch.zeros(len(rows)), ends.argsort(descending=True, stable=True)
+    tokens = min(learner.micro_batch_sequences * seq_len, max(MOST_TOKENS, seq_len))
     while len(waiting):
         longest = int(ends[waiting[0]])
-        size = learner.micro_batch_sequences * seq_len // longest
+        size = tokens // longest
         batch, waiting = waiting[:size], waiting[size:]
         ids = pad_sequence([torch.tensor(rows[row]) for row in batch.tolist()], batch_first=True)
         ids, positions = ids.to(learner.device), torch.arange(longest)

@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from rungwise.proxy.decoder_learner import DecoderLearner
 from rungwise.proxy.learner import Learner, State, prefixed, under
-from rungwise.proxy.optimizer import FlatOptimizer
+from rungwise.proxy.optimizer import FlatOptimizer, squared_norm
 from rungwise.proxy.team import Team
 
 
@@ -78,7 +78,7 @@ class ShardedLearner(Learner):
 
     def combine(self, loss: Tensor) -> tuple[Tensor, Tensor]:
         gradient = self.optimizer.gradient
-        loss, square = self.team.add_up(torch.stack([loss, gradient.dot(gradient)]))
+        loss, square = self.team.add_up(torch.stack([loss, squared_norm(gradient)]))
         return loss, square.sqrt()
 
     def apply(
@@ -141,5 +141,13 @@ class ShardedLearner(Learner):
 def _layers(module: nn.Module) -> list[nn.Module]:
     """The members of the outermost lists. A model without one is gathered whole."""
     if isinstance(module, nn.ModuleList):
-        return list(module)
+        return [member for child in module.children() for member in _members(child)]
     return [layer for child in module.children() for layer in _layers(child)]
+
+
+def _members(module: nn.Module) -> list[nn.Module]:
+    """FSDP refuses a container that is never called."""
+    is_container = isinstance(module, nn.ModuleList | nn.ModuleDict)
+    if is_container and type(module).forward is nn.Module.forward:
+        return [member for child in module.children() for member in _members(child)]
+    return [module]
