@@ -1,10 +1,11 @@
 """A fixed sweep of 3 widths x 5 rates x 3 lengths, from cold caches, on two cores.
 
-python benchmarks/sweep_speed.py TEXT [--shortest-steps 50]
+python benchmarks/sweep_speed.py TEXT [--shortest-steps 50] [--device cuda]
 
 rungwise uses its workers and shared trunks. The peer, transformers' Llama, trains each trial from
 scratch on two processes, and each process compiles a width only once. Both clocks include starting
-the processes and compiling; neither includes tokenizing.
+the processes and compiling; neither includes tokenizing. On a GPU, rungwise packs trials as it does
+by default, and the peer takes fused attention.
 """
 
 import argparse
@@ -28,27 +29,31 @@ WIDTHS, RATES_LOG2 = (32, 64, 128), range(-8, -3)
 
 
 @cache
-def peer_for(shape, seq_len):
+def peer_for(shape, seq_len, device):
     import torch
     from peer_llama import PeerLlama
 
     torch.set_num_threads(1)
-    return PeerLlama(shape, seq_len)
+    return PeerLlama(shape, seq_len, device, "eager" if device == "cpu" else "sdpa")
 
 
-def peer_loss(trial, corpus_directory):
-    return peer_for(trial.shape, trial.seq_len).train(trial, Corpus.open(corpus_directory))[1]
+def peer_loss(trial, corpus_directory, device):
+    return peer_for(trial.shape, trial.seq_len, device).train(trial, Corpus.open(corpus_directory))[
+        1
+    ]
 
 
-def run_peer(trunks, corpus, folder):
+def run_peer(trunks, corpus, folder, device):
     trials = sorted((t for trunk in trunks for t in trunk.trials), key=lambda t: -t.shape.width)
     with multiprocessing.get_context("spawn").Pool(2) as pool:
-        losses = pool.starmap(peer_loss, [(t, corpus.directory) for t in trials], chunksize=1)
+        losses = pool.starmap(
+            peer_loss, [(t, corpus.directory, device) for t in trials], chunksize=1
+        )
     return dict(zip(trials, losses, strict=True))
 
 
-def run_ours(trunks, corpus, folder):
-    with Workers(count=2) as pool:
+def run_ours(trunks, corpus, folder, device):
+    with Workers(count=2 if device == "cpu" else None) as pool:
         history = TrunkTrainer(Store(folder / "study"), corpus, pool).train(trunks)
     return {trial: outcome.loss or float("inf") for done in history for trial, outcome in done.runs}
 
@@ -57,7 +62,10 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data")
     parser.add_argument("--shortest-steps", type=int, default=50)
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     args = parser.parse_args()
+    if args.device == "cpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
     study = Study(
         data={"paths": [args.data], "vocab": 2048},
         model={"depth": 4, "head_size": 32, "seq_len": 128},
@@ -80,7 +88,7 @@ def main():
             cold.mkdir()
             os.environ.update(TMPDIR=str(cold), TORCHINDUCTOR_CACHE_DIR=str(cold / "inductor"))
             started = time.perf_counter()
-            losses[side] = run(trunks, corpus, folder)
+            losses[side] = run(trunks, corpus, folder, args.device)
             seconds[side] = time.perf_counter() - started
             print(f"{side}: {seconds[side]:.0f} s", flush=True)
     print(f"{seconds['peer'] / seconds['rungwise']:.2f}x")

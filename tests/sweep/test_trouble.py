@@ -1,6 +1,7 @@
 """Each kind of trouble ends in recovery or a clear message, and none is recorded as a loss."""
 
 import errno
+import multiprocessing
 import os
 import random
 import shutil
@@ -12,6 +13,7 @@ import pytest
 from rungwise.core.errors import InputError, RunError
 from rungwise.sweep.run import run_sweep
 from rungwise.sweep.status import sweep_status
+from rungwise.sweep.workers import Workers
 
 
 def workers_of(sweep):
@@ -111,3 +113,12 @@ def test_changed_data_or_a_changed_command_is_refused(fake, untroubled):
     fake.edit('"-SI"', '"-I"')
     with pytest.raises(InputError, match=r"trainer.command was .* the data or the tokenizer"):
         run_sweep(fake.path, fake.out)
+
+
+def test_a_worker_killed_while_it_starts_is_replaced():
+    others = set(multiprocessing.active_children())
+    with Workers(with_torch=False) as pool:
+        pool.start()
+        (worker,) = set(multiprocessing.active_children()) - others
+        worker.kill()
+        assert pool.call("os:getpid") != worker.pid

@@ -18,6 +18,7 @@ from rungwise.core.records import Record
 from rungwise.core.trial import Precision, Trial, TrunkFiles
 from rungwise.sweep.execution import ExecutorSpec, TrainerSpec
 
+ATTEMPTS = 3  # in a row that store nothing, when a worker is lost
 BEAT_SECONDS = 2.0
 MOST_PER_GPU = 4
 _STALE_SECONDS = 30 * BEAT_SECONDS

@@ -20,7 +20,15 @@ from typing import Any, TypeVar
 
 from rungwise.core.errors import InputError, RunError
 from rungwise.sweep.execution import ExecutorSpec
-from rungwise.sweep.jobs import MOST_PER_GPU, Failure, Hardware, Job, describe_hardware, run_job
+from rungwise.sweep.jobs import (
+    ATTEMPTS,
+    MOST_PER_GPU,
+    Failure,
+    Hardware,
+    Job,
+    describe_hardware,
+    run_job,
+)
 
 _SPAWN = multiprocessing.get_context("spawn")
 Result = TypeVar("Result")
@@ -44,17 +52,24 @@ class LocalExecutor:
         return self._hardware
 
     def hardware(self) -> Hardware:
-        try:
-            return self.warm_up().result()
-        except BrokenProcessPool:
-            raise RunError(
-                "A worker ended while starting. In a script, call the sweep under "
-                '`if __name__ == "__main__":`. Otherwise, run the same command again.'
-            ) from None
+        if self.warm_up().exception():
+            found = self._retried(partial(describe_hardware, with_torch=self._with_torch))
+            self._hardware = Future()
+            self._hardware.set_result(found)
+        return self.warm_up().result()
 
     def call(self, function: str, *arguments: object) -> Any:
         self.hardware()
-        return self._submit(0, partial(_call, function, *arguments)).result()
+        return self._retried(partial(_call, function, *arguments))
+
+    def _retried(self, work: Callable[[], Result]) -> Result:
+        for _ in range(ATTEMPTS):
+            with suppress(BrokenProcessPool):
+                return self._submit(0, work).result()
+        raise RunError(
+            "Workers keep ending while they start. In a script, call the sweep under "
+            '`if __name__ == "__main__":`. Otherwise, look for a lack of memory.'
+        )
 
     def start(self, waiting: list[Job]) -> dict[Future[Failure | None], list[Job]]:
         spec, hardware, started = self._spec, self.hardware(), {}

@@ -15,10 +15,9 @@ from typing import Any, Protocol, Self
 from rungwise.core.errors import InputError, RunError
 from rungwise.core.trial import Precision
 from rungwise.sweep.execution import ExecutorSpec
-from rungwise.sweep.jobs import BEAT_SECONDS, Failure, Hardware, Heartbeat, Job
+from rungwise.sweep.jobs import ATTEMPTS, BEAT_SECONDS, Failure, Hardware, Heartbeat, Job
 from rungwise.sweep.on_local import LocalExecutor
 
-ATTEMPTS = 3  # in a row that store nothing, when a trunk's worker is lost
 _POLL_SECONDS = 0.5
 _CLUSTERS = {"ray": ("ray", "RayExecutor"), "slurm": ("submitit", "SlurmExecutor")}
 
