@@ -64,6 +64,8 @@ class Ladder(Record):
     @property
     def needed_budget(self) -> str:
         flops = self.expected_flops * 1.005  # so that the rounded figure is enough
+        if self.study.budget.flops:  # as a variant's is, whose own target is not the yardstick
+            return f"{flops:.3g} FLOPs"
         return f"{flops:.3g} FLOPs, or target_runs = {flops / self.target_flops:.3g}"
 
     @property
