@@ -1,8 +1,9 @@
-"""The peer: transformers' Llama in its fastest CPU configuration, on rungwise's own batches.
+"""The peer: transformers' Llama in its fastest configuration, on rungwise's own batches.
 
-That is bf16 autocast, eager attention, torch.compile of the whole model with its loss, and fused
-AdamW. It is given the trial's initialization scale, muP groups and schedule, so that both trainers
-solve the same problem. For Muon it takes torch's own. It reads no loss until the end.
+That is bf16 autocast, torch.compile of the whole model with its loss, and fused AdamW, with eager
+attention on a CPU, and fused attention and CUDA graphs on a GPU. It is given the trial's
+initialization scale, muP groups and schedule, so that both trainers solve the same problem. For
+Muon it takes torch's own. It reads no loss until the end.
 """
 
 import time
@@ -31,7 +32,8 @@ class PeerLlama:
         )
         self.device = device
         self.model = transformers.LlamaForCausalLM(config).to(device)
-        self.compiled = torch.compile(self.model, dynamic=False)
+        mode = "default" if device == "cpu" else "reduce-overhead"
+        self.compiled = torch.compile(self.model, dynamic=False, mode=mode)
 
     def start(self, trial):
         shape, recipe, rule = trial.shape, trial.recipe, trial.recipe.parametrization
@@ -69,6 +71,7 @@ class PeerLlama:
     def loss(self, sequences):
         if self.device != "cpu":
             sequences = sequences.pin_memory().to(self.device, non_blocking=True)
+            torch.compiler.cudagraph_mark_step_begin()
         inputs, targets = sequences[:, :-1].contiguous(), sequences[:, 1:].contiguous()
         with torch.autocast(self.device, torch.bfloat16, self.in_bf16):
             return self.compiled(input_ids=inputs, labels=targets, shift_labels=targets).loss
@@ -82,7 +85,7 @@ class PeerLlama:
                 group["lr"] = group["peak_lr"] * lr_factor
             optimizer.step()
             optimizer.zero_grad()
-        return loss.detach()
+        return loss.detach().clone()  # a graph overwrites its result
 
     def train(self, trial, corpus):
         """Training losses, validation loss, and seconds in optimizer steps after compilation."""

@@ -1,7 +1,7 @@
 """Tokens per second on one core: `rungwise train` against transformers' Llama.
 
 python benchmarks/step_speed.py TEXT [--widths 64 128 256] [--seeds 3] [--device cuda]
-                                [--cases usual long-context large-vocab gqa muon no-bf16]
+                                [--cases usual long-context large-vocab gqa muon no-bf16 gpu-sized]
 
 Each run is a process of its own, and the two trainers take turns. Speeds are medians over seeds.
 On a long context the peer takes the faster of its two attentions. `no-bf16` holds both to AVX2.
@@ -37,6 +37,7 @@ CASES = {  # what differs from the usual shape
     "gqa": "--kv-heads 1",
     "muon": "--optimizer muon",
     "no-bf16": "--precision fp32",
+    "gpu-sized": "--depth 12 --head-size 64 --seq-len 1024 --vocab 32000 --batch-tokens 16384",
 }
 AVX2 = dict.fromkeys(("ONEDNN_MAX_CPU_ISA", "MKL_ENABLE_INSTRUCTIONS"), "AVX2") | {
     "ATEN_CPU_CAPABILITY": "avx2"
