@@ -16,6 +16,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from contextlib import nullcontext
 from itertools import product
 from pathlib import Path
 from unittest.mock import patch
@@ -29,6 +30,8 @@ from rungwise.core.trial import Trial
 from rungwise.corpus.prepare import prepare_corpus
 from rungwise.corpus.spec import DataSpec
 from rungwise.corpus.tokens import Corpus
+from rungwise.proxy.hardware import best_precision
+from rungwise.proxy.onednn import onednn_products, prefers_onednn
 
 CASES = {  # what differs from the usual shape
     "usual": "",
@@ -66,10 +69,11 @@ def run_peer(trial, corpus_directory, device, attention):
     return np.array(losses), loss, trial.recipe.tokens / seconds
 
 
-def matmul_flops_per_second(device):
+def matmul_flops_per_second(device, precision):
     torch.set_num_threads(1)
     size = 1024 if device == "cpu" else 8192
-    left, right = (torch.randn(rows, size, device=device).bfloat16() for rows in (2 * size, size))
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    left, right = (torch.randn(rows, size, device=device).to(dtype) for rows in (2 * size, size))
     fastest = float("inf")
     for _ in range(30):
         started = time.perf_counter()
@@ -115,8 +119,11 @@ def main():
     args = parser.parse_args()
     if args.device == "cpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""  # `rungwise train` takes any GPU that it sees
-    limit = matmul_flops_per_second(args.device)
-    print(f"bf16 matmul: {limit / 1e9:.0f} GFLOP/s")
+    precision = best_precision()
+    is_cpu_fp32 = (args.device, precision) == ("cpu", "fp32")
+    with onednn_products() if is_cpu_fp32 and prefers_onednn() else nullcontext():
+        limit = matmul_flops_per_second(args.device, precision)
+    print(f"{precision} matmul: {limit / 1e9:.0f} GFLOP/s")
     with tempfile.TemporaryDirectory() as folder:
         for case, width in product(args.cases, args.widths):
             with patch.dict(os.environ, AVX2 if case == "no-bf16" else {}):

@@ -149,3 +149,21 @@ def test_the_command_joins_a_users_torchrun(text_file, tmp_path):
             rank.kill()
     assert ([rank.returncode for rank in ranks], second) == ([0, 0], b"")
     assert json.loads(first)["loss"] == Outcome.load(tmp_path / "result.json").loss < 5.5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_rank_leaves_no_thread_to_abort_its_exit(make_trial, corpus, tmp_path, monkeypatch):
+    requests = []
+    monkeypatch.setattr("rungwise.proxy.api.launch", lambda _, work, *rest: requests.append(work))
+    settings = {"slot": 0, "threads": 1, "compile": False, "keep_weights": False, "processes": 2}
+    trials = [make_trial(steps=14, shape={"depth": 1})]
+    train_trunk(trials, TrunkFiles(tmp_path), corpus.directory, on_progress=print, **settings)
+    script = (
+        "import pathlib, sys; from rungwise.proxy.api import _as_rank\n"
+        "_as_rank(*sys.argv[1:], lambda *event: None)\n"
+        "print([p.read_text() for p in pathlib.Path('/proc/self/task').glob('*/comm')])"
+    )
+    alone = {"RANK": "0", "LOCAL_RANK": "0", "WORLD_SIZE": "1", "GLOO_SOCKET_IFNAME": "lo"}
+    command = [sys.executable, "-c", script, *requests, f"file://{tmp_path}/ranks"]
+    threads = subprocess.check_output(command, env=os.environ | alone, text=True)
+    assert "python" in threads and "gloo" not in threads

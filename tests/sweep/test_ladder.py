@@ -36,14 +36,15 @@ def test_a_ladder_fits_its_budget_and_stays_below_the_target(groups, tokens, tar
     )
 
 
-def test_the_budget_that_a_refusal_asks_for_is_enough():
+@pytest.mark.parametrize(
+    ("unit", "little", "asked"),
+    [("flops", "1e12", r"needs (\S+) FLOPs"), ("target_runs", 1e-6, r"target_runs = (\S+)\.")],
+)
+def test_the_budget_that_a_refusal_asks_for_is_enough(unit, little, asked):
     with pytest.raises(InputError, match="too small") as refusal:
-        lay_out(study(budget={"flops": "1e12"}), vocab=32_000)
-    flops, runs = re.search(
-        r"needs (\S+) FLOPs, or target_runs = (\S+)\.", str(refusal.value)
-    ).groups()
-    for budget in ({"flops": flops}, {"target_runs": float(runs)}):
-        assert lay_out(study(budget=budget), vocab=32_000).widths == (256, 512, 768)
+        lay_out(study(budget={unit: little}), vocab=32_000)
+    budget = {unit: float(re.search(asked, str(refusal.value))[1])}
+    assert lay_out(study(budget=budget), vocab=32_000).widths == (256, 512, 768)
 
 
 @given(st.integers(-12, -4), st.integers(0, 8), st.integers(-3, 3))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -200,10 +201,13 @@ def _join(work: _Work, corpus: Corpus, init_method: str, send: Send) -> list[Out
     work = work.replace(slot=work.slot + int(os.environ["LOCAL_RANK"]))
     is_ours = not distributed.is_initialized()
     if is_ours:
+        # The optimizer imports this later, and its default arguments would keep the group alive.
+        import_module("torch.distributed.nn")
         backend = "nccl" if claim_device(slot=work.slot).type == "cuda" else "gloo"
         distributed.init_process_group(backend, init_method, world_size=team.size, rank=team.rank)
     outcomes = _perform(work, corpus, team, send if team.leads else lambda name, value: None)
-    team.poll(None)
+    # It has no tensors: a thread of the group that frees one while Python exits aborts the process.
+    distributed.barrier()
     if is_ours:
         distributed.destroy_process_group()
     return outcomes
