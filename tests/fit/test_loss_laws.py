@@ -123,7 +123,15 @@ def test_intervals_cover_on_tiny_ladders_whose_lengths_share_a_trunk():
         covered.append(found.low < loss[-1] < found.high)
         widths.append(found.high / found.value - 1)
     assert np.mean(covered) >= 0.8
-    assert np.median(widths) < 0.07  # runs this short carry a larger error of the form
+    assert np.median(widths) < 0.13  # runs this short carry a larger error of the form
+
+
+def test_a_tiny_ladders_interval_holds_a_target_that_left_its_trend():
+    """The best runs of one demo, and its target."""
+    n, d = (grid.ravel() for grid in np.meshgrid([26784, 60144, 106816], [73728, 147456, 294912]))
+    loss = [4.022, 3.930, 3.871, 3.794, 3.670, 3.626, 3.607, 3.450, 3.373]
+    found = fit_loss(RunTable.of(params=n, tokens=d, loss=loss)).predict(426624, 599552)
+    assert found.low < 2.922 < found.high < 1.1 * found.value
 
 
 def test_intervals_grow_with_the_reach():

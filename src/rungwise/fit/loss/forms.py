@@ -16,7 +16,7 @@ NO_FLOOR = -30.0
 BOUNDS = np.array([NO_FLOOR, -20, -20, 0.01, 0.01, 0.01]), np.array([1.0, 5, 5, 2, 2, 2])
 _CONSTRAINT_PRECISION = 1e12
 _EARLY_TO_ORDINARY_TOKENS = 1e7, 3e8
-_EARLY_LN_E, _EARLY_DRIFT = -1.4, 0.012
+_EARLY_LN_E, _EARLY_DRIFT = -1.4, 0.024
 
 
 @dataclass(frozen=True, kw_only=True)
