@@ -81,9 +81,9 @@ def test_init_never_replaces_a_file(cli, tmp_path):
     [
         ("depth = 2", "depht = 2", "model.depht is not a known key"),
         ("width = 128", "width = 100", "not a multiple"),
-        ('tokens = "600K"', "tokens = 2M", "need quotes"),
-        ('tokens = "600K"', 'tokens = "2,5M"', "target.tokens"),
-        ('tokens = "600K"', "tokens = 2000", "too short"),
+        ('tokens = "480K"', "tokens = 2M", "need quotes"),
+        ('tokens = "480K"', 'tokens = "2,5M"', "target.tokens"),
+        ('tokens = "480K"', "tokens = 2000", "too short"),
         ("# flops = 1e19", "flops = 1e19", "either flops or target_runs"),
         ("# warmup_share = 0.05", "warmup_share = 0.3", "no stable phase"),
     ],
