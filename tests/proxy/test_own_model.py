@@ -72,3 +72,33 @@ def test_it_goes_on_from_a_mup_checkpoint_at_the_same_loss(make_trial, corpus, t
     ):
         with pytest.raises(InputError, match=message):
             train_trial(faulty, corpus, EAGER, checkpoint=tmp_path / "c")
+
+
+CENTRED = """
+import torch
+
+class Centred(torch.nn.Module):
+    def __init__(self, width, vocab):
+        super().__init__()
+        self.embedding, self.head = torch.nn.Embedding(vocab, width), torch.nn.Linear(width, vocab)
+        self.register_buffer("mean", torch.zeros(width))
+
+    def forward(self, tokens):
+        x = self.embedding(tokens)
+        if self.training:
+            self.mean = self.mean.lerp(x.detach().mean((0, 1)), 0.02)
+        return self.head(x - self.mean)
+
+def build(width, depth, vocab):
+    return Centred(width, vocab)
+"""
+
+
+def test_a_branch_keeps_the_models_buffers(make_trial, corpus, tmp_path, monkeypatch):
+    (tmp_path / "centred.py").write_text(CENTRED)
+    monkeypatch.syspath_prepend(tmp_path)
+    shape = describe("centred:build", 32, 1, 8, 320, 16)
+    short, long = (make_trial(steps=steps).replace(shape=shape) for steps in (20, 40))
+    paths = {"checkpoint": tmp_path / "branch", "trunk_checkpoint": tmp_path / "trunk"}
+    *_, branch = (train_trial(trial, corpus, EAGER, **paths) for trial in (short, long))
+    assert branch.loss == train_trial(long, corpus, EAGER, checkpoint=tmp_path / "scratch").loss

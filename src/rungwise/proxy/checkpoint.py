@@ -23,6 +23,7 @@ from rungwise.core.trial import Trial
 from rungwise.proxy.learner import State, prefixed, under
 
 FORMAT_VERSION = "1"
+_STATE = "weights/", "buffers/", "optimizer/"
 _HISTORY = "losses", "grad_norms", "updated"
 
 
@@ -90,7 +91,7 @@ class Checkpoint:
         guard = Memory.model_validate_json(metadata["guard"])
         return cls(
             trial=Trial.model_validate_json(metadata["trial"]),
-            state={n: t for n, t in tensors.items() if n.startswith(("weights/", "optimizer/"))},
+            state={n: t for n, t in tensors.items() if n.startswith(_STATE)},
             history=torch.stack([tensors[name] for name in _HISTORY], dim=1).double().numpy(),
             guard=guard,
             snapshots={step: under(f"snapshots/{step}/", tensors) for step in guard.snapshots},

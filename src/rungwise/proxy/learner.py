@@ -15,7 +15,7 @@ from rungwise.proxy.team import Team
 MICRO_BATCH_TOKENS = {"cpu": 2048, "cuda": 16_384}
 _FEWEST_TO_HALVE = 4  # sequences: a micro-batch of one would be compiled anew
 
-State = dict[str, Tensor]  # fp32 weights under weights/, and the optimizer's under optimizer/
+State = dict[str, Tensor]  # under weights/ (in fp32), buffers/ and optimizer/
 
 
 class Learner(ABC):
@@ -145,9 +145,23 @@ class Learner(ABC):
 
     def state(self) -> State:
         """The same whatever the team, so that any other team can go on from it."""
-        return prefixed("weights/", self.weights()) | prefixed("optimizer/", self.optimizer.state())
+        buffers = {  # the persistent ones, as in a state dict
+            name: buffer.clone()
+            for path, module in self.model.named_modules()
+            for name, buffer in module.named_buffers(path, recurse=False)
+            if name.rpartition(".")[2] not in module._non_persistent_buffers_set
+        }
+        return self._trained_state() | prefixed("buffers/", buffers)
 
     def restore(self, state: State) -> None:
+        for name, stored in under("buffers/", state).items():
+            self.model.get_buffer(name).detach().copy_(stored)
+        self._restore_trained(state)
+
+    def _trained_state(self) -> State:
+        return prefixed("weights/", self.weights()) | prefixed("optimizer/", self.optimizer.state())
+
+    def _restore_trained(self, state: State) -> None:
         for name, weight in self.model.named_parameters():
             if weight in self.optimizer.masters:
                 self.optimizer.masters[weight].copy_(state[f"weights/{name}"])

@@ -101,11 +101,11 @@ class ShardedLearner(Learner):
         squares = torch.stack([own.detach().square().sum() for own in self._slices.values()])
         return dict(zip(self._slices, self.team.add_up(squares).tolist(), strict=True))
 
-    def state(self) -> State:
+    def _trained_state(self) -> State:
         moments = self._convert(self.optimizer.state(), self._slices, self._gathered)
         return prefixed("weights/", self.weights()) | prefixed("optimizer/", moments)
 
-    def restore(self, state: State) -> None:
+    def _restore_trained(self, state: State) -> None:
         for name, own in self._slices.items():
             own.detach().copy_(self._sliced(name, state[f"weights/{name}"]))
         self._publish()
